@@ -1,0 +1,5 @@
+"""Paddle: its tensors, autograd and static graphs."""
+
+from interop._adapters.paddle._modes import apply as apply
+from interop._adapters.paddle._modes import call_opaque as call_opaque
+from interop._adapters.paddle._tensors import *  # noqa: F403

@@ -1,0 +1,76 @@
+"""Any op as a Python operator of a static Paddle graph, for `to_static(full_graph=True)`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static.py_layer import StaticPyLayerContext
+
+from interop._adapters.paddle._tensors import NAME, PADDLE_DTYPE, is_symbolic, spec
+from interop._derivatives import VJP, vjp_arguments
+from interop._frameworks import adapter_named
+from interop._memory import is_inexact
+from interop._op import Op
+from interop._run import run
+from interop._template import Template, describe_arguments
+
+# Paddle tells operators apart by a hash of their constants, in which -1 and -2 collide.
+_serial = itertools.count()
+
+
+def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
+    template = Template(args, is_symbolic)
+    results = op.results(*describe_arguments(args, is_symbolic))
+    metas = [
+        paddle.static.MetaTensor(
+            shape=[-1 if n is None else n for n in r.shape], dtype=PADDLE_DTYPE[r.dtype]
+        )
+        for r in results
+    ]
+
+    def one_or_many(items: Sequence[Any]) -> Any:
+        return items[0] if len(items) == 1 else tuple(items)
+
+    def compute(*values: Any) -> Any:
+        with paddle.base.dygraph.base.guard():
+            return one_or_many(run(adapter_named(NAME), op, template.fill(values)))
+
+    # Not `register_op`, which is this call for functions with a fixed number of parameters.
+    return paddle._C_ops._run_python_op(
+        *template.tensors,
+        name=f"xops_{next(_serial)}",
+        input_names=[f"in{i}" for i in range(len(template.tensors))],
+        output_names=[f"out{i}" for i in range(len(results))],
+        attrs={"infer_meta_fn_ptr": lambda *_: one_or_many(metas), "fn_ptr": compute},
+        inplace_map={},
+    )
+
+
+def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    # Parameters and captured tensors enter the graph through an operator of Paddle's own.
+    args = [paddle.assign(arg) if isinstance(arg, paddle.Tensor) else arg for arg in args]
+    wanted = [
+        i
+        for i in op.wrt(*args)
+        if is_symbolic(args[i]) and not args[i].stop_gradient and is_inexact(spec(args[i]).dtype)
+    ]
+    if not wanted:
+        return _operator(op, args)
+    template, ctx = Template(args, is_symbolic), StaticPyLayerContext()
+    places = template.fill(itertools.count())
+    inexact = [is_inexact(r.dtype) for r in op.results(*describe_arguments(args, is_symbolic))]
+
+    def forward(*values: Any) -> Any:
+        results = _operator(op, template.fill(values))
+        ctx.save_for_backward(*values)
+        return results
+
+    def backward(*cotangents: Any) -> Any:
+        live = list(itertools.compress(cotangents, inexact))
+        packed = vjp_arguments(op, template.fill(ctx.saved_tensor()), wanted, live)
+        found = dict(zip((places[i] for i in wanted), _operator(VJP, packed), strict=True))
+        return [found.get(place) for place in range(len(template.tensors))]
+
+    results = paddle.static.nn.static_pylayer(forward, template.tensors, backward)
+    return results if isinstance(results, list | tuple) else [results]

@@ -1,0 +1,188 @@
+"""The memory of Paddle tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from interop._frameworks import NOT_CONTIGUOUS
+from interop._memory import (
+    ALIGNMENT,
+    CUDA_ALIGNMENT,
+    DTYPES,
+    array_at,
+    may_overlap,
+    strides_refusal,
+    to_capsule,
+    unsupported_dtype,
+)
+from interop._op import Spec
+
+NAME = "paddle"
+MUTABLE = True
+
+# Paddle's uint16 is another name for bfloat16.
+PADDLE_DTYPE = {
+    dtype: getattr(paddle, name)
+    for name, dtype in DTYPES.items()
+    if name != "uint16" and hasattr(paddle, name)
+}
+_NUMPY_DTYPE = {theirs: ours for ours, theirs in PADDLE_DTYPE.items()}
+_DLPACK_CPU = (1, 0)
+
+
+def owns(cls: type) -> bool:
+    return issubclass(cls, (paddle.Tensor, paddle.pir.Value))
+
+
+def _dtype(x: Any) -> np.dtype:
+    if x.dtype not in _NUMPY_DTYPE:
+        raise unsupported_dtype(x.dtype)
+    return _NUMPY_DTYPE[x.dtype]
+
+
+def spec(x: Any) -> Spec:
+    return Spec(tuple([None if n < 0 else n for n in x.shape]), _dtype(x))
+
+
+def _name(place: Any) -> str:
+    if place.is_cpu_place() or place.is_cuda_pinned_place():
+        return "cpu"
+    return f"cuda:{place.gpu_device_id()}" if place.is_gpu_place() else str(place)
+
+
+def device(x: Any) -> str:
+    _refuse_symbol(x)
+    return _name(x.place)
+
+
+def is_symbolic(x: Any) -> bool:
+    return isinstance(x, paddle.pir.Value)
+
+
+def _refuse_symbol(x: Any) -> None:
+    if is_symbolic(x):
+        raise TypeError(
+            "A value of a static Paddle graph has no memory; expected an eager tensor. "
+            "Inside the graph, keep the data in Paddle."
+        )
+
+
+def to_host(x: Any) -> np.ndarray:
+    if device(x) != "cpu":
+        x = x.cpu()
+    shape, dtype = x.shape, _dtype(x)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    # `.numpy()` copies, and shows bfloat16 as uint16.
+    address, strides = layout(x)
+    # The caller may point its own tensor at other memory, so the view holds on to a second one.
+    return array_at(address, shape, dtype, x.detach(), None if x.is_contiguous() else strides)
+
+
+def host_refusal(array: np.ndarray) -> str | None:
+    return strides_refusal(array)
+
+
+def from_host(array: np.ndarray) -> Any:
+    if array.dtype not in PADDLE_DTYPE:
+        raise unsupported_dtype(array.dtype, "Paddle")
+    return adopt(to_capsule(array))
+
+
+class _Producer:
+    """Reports the CPU as DLPack's device 0. Paddle says None, which consumers refuse."""
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU if self._x.place.is_cpu_place() else self._x.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self._x.place.is_cpu_place():
+            return self._x.__dlpack__(**{**options, "stream": None})
+        # The export waits for the current card's stream, whichever card holds the tensor.
+        with paddle.device.device_guard(f"gpu:{self._x.place.gpu_device_id()}"):
+            return self._x.__dlpack__(**options)
+
+
+def export(x: Any) -> Any:
+    on_host = device(x) == "cpu"
+    x = x.detach().cpu() if on_host else x.detach()
+    if 0 not in x.shape and (
+        not x.is_contiguous() or x.data_ptr() % (ALIGNMENT if on_host else CUDA_ALIGNMENT)
+    ):
+        # Not `.contiguous()`, which changes the caller's view in place.
+        x = x.clone()
+    return _Producer(x)
+
+
+def adopt(producer: Any) -> Any:
+    return paddle.from_dlpack(producer)
+
+
+def layout(x: Any) -> tuple[int, Sequence[int]]:
+    _refuse_symbol(x)
+    if not x.is_dense():
+        raise TypeError("The tensor is sparse or distributed; expected a dense, local one.")
+    size = x.element_size()
+    return x.data_ptr(), [stride * size for stride in x.strides]
+
+
+def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
+    result = x.detach()
+    if to != device(x):
+        result = result.cpu() if to == "cpu" else result.cuda(int(to.removeprefix("cuda:")))
+    elif copy and dtype == _dtype(x):
+        result = result.clone()
+    return result if dtype == _dtype(x) else result.astype(PADDLE_DTYPE[dtype])
+
+
+def describe(value: object) -> str | None:
+    if isinstance(value, paddle.base.core.Place):
+        return _name(value)
+    return str(value).removeprefix("paddle.") if isinstance(value, paddle.dtype) else None
+
+
+def gpu_count() -> int:
+    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+
+def current_gpu() -> int:
+    kind, _, card = paddle.device.get_device().partition(":")
+    return int(card) if kind == "gpu" else 0
+
+
+def synchronize(x: Any) -> None:
+    if not is_symbolic(x) and x.place.is_gpu_place():
+        paddle.device.synchronize(f"gpu:{x.place.gpu_device_id()}")
+
+
+def draw_key(like: Any) -> Any:
+    # Paddle's bounds are 32-bit.
+    return paddle.randint(-(1 << 31), (1 << 31) - 1, [2], "int64")
+
+
+def _no_views(x: Any) -> str | None:
+    if is_symbolic(x) or not paddle.in_dynamic_mode():
+        return "a static Paddle graph has no views"
+    return None
+
+
+def slice_view(x: Any, index: tuple[int | slice, ...]) -> Any:
+    return _no_views(x) or x[index]
+
+
+def strided_view(x: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+    if any(stride < 0 for stride in strides):
+        return "Paddle's as_strided has no negative strides"
+    if not (is_symbolic(x) or x.is_contiguous()):
+        return NOT_CONTIGUOUS
+    if not x.stop_gradient and may_overlap(shape, strides):
+        return "Paddle's gradient of an overlapping view does not add up"
+    # Paddle counts the offset in bytes, from the start of the allocation.
+    return _no_views(x) or paddle.as_strided(
+        x, list(shape), list(strides), x.offset + offset * x.element_size()
+    )

@@ -1,0 +1,5 @@
+"""TensorFlow: its tensors, gradient tapes and graphs."""
+
+from interop._adapters.tensorflow._modes import apply as apply
+from interop._adapters.tensorflow._modes import call_opaque as call_opaque
+from interop._adapters.tensorflow._tensors import *  # noqa: F403

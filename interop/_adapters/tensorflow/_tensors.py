@@ -1,0 +1,165 @@
+"""The memory of TensorFlow tensors and variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from interop._memory import (
+    DTYPES,
+    aligned_copy,
+    capsule_head,
+    row_major_refusal,
+    row_major_strides,
+    to_capsule,
+    unsupported_dtype,
+)
+from interop._op import Spec
+
+NAME = "tensorflow"
+MUTABLE = False
+
+# Its DLPack has no float8.
+TF_DTYPE = {dtype: tf.as_dtype(name) for name, dtype in DTYPES.items() if "float8" not in name}
+_NUMPY_DTYPE = {theirs: ours for ours, theirs in TF_DTYPE.items()}
+_NO_VIEWS = "TensorFlow has no views"
+_LEGACY_STREAM = 1
+
+
+def owns(cls: type) -> bool:
+    return issubclass(cls, (tf.Tensor, tf.Variable, tf.IndexedSlices))
+
+
+def dense(x: Any) -> Any:
+    """A variable's present value, or a sparse gradient's dense form."""
+    return x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x)
+
+
+def spec(x: Any) -> Spec:
+    if x.dtype not in _NUMPY_DTYPE:
+        raise unsupported_dtype(x.dtype.name)
+    if x.shape.rank is None:
+        raise ValueError(
+            "The tensor's rank is unknown; expected at least that. Give it one with "
+            "tf.ensure_shape, or in the input signature."
+        )
+    return Spec(tuple(x.shape), _NUMPY_DTYPE[x.dtype])
+
+
+def is_symbolic(x: Any) -> bool:
+    return tf.is_symbolic_tensor(x) or not tf.executing_eagerly()
+
+
+def _eager(x: Any) -> Any:
+    x = dense(x)
+    if tf.is_symbolic_tensor(x):
+        raise TypeError(
+            "A tensor of a TensorFlow graph has no memory; expected an eager tensor. "
+            "Inside tf.function, keep the data in TensorFlow."
+        )
+    return x
+
+
+def device(x: Any) -> str:
+    # `.device` may name a GPU for an int32 tensor that lies in host memory.
+    kind, _, card = _eager(x).backing_device.rpartition("device:")[2].partition(":")
+    return "cpu" if kind == "CPU" else f"{'cuda' if kind == 'GPU' else kind.lower()}:{card}"
+
+
+def to_host(x: Any) -> np.ndarray:
+    x = _eager(x)
+    # `.numpy()` copies. This is a view, as `np.asarray` gives, but for bfloat16 too.
+    array = np.asarray(x._numpy() if hasattr(x, "_numpy") else x)
+    array.flags.writeable = False
+    return array
+
+
+host_refusal = row_major_refusal
+
+
+def from_host(array: np.ndarray) -> Any:
+    if array.dtype not in TF_DTYPE:
+        raise unsupported_dtype(array.dtype, "TensorFlow")
+    # Axes of length 1 may carry any stride, and a misaligned pointer aborts the process.
+    array = aligned_copy(array) if array.size == 0 else array.reshape(-1).reshape(array.shape)
+    return tf.experimental.dlpack.from_dlpack(to_capsule(array))
+
+
+class _Producer:
+    """Takes the options of DLPack's protocol. TensorFlow's export waits for its device instead."""
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, _, card = device(self._x).partition(":")
+        return (1, 0) if kind == "cpu" else (2, int(card))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        synchronize(self._x)
+        return tf.experimental.dlpack.to_dlpack(self._x)
+
+
+def export(x: Any) -> Any:
+    return _Producer(_eager(x))
+
+
+def adopt(producer: Any) -> Any:
+    if producer.__dlpack_device__()[0] == 1:
+        return tf.experimental.dlpack.from_dlpack(producer.__dlpack__())
+    # TensorFlow names no stream for the producer to order, so the data must be complete.
+    if hasattr(producer, "block_until_ready"):
+        producer.block_until_ready()
+    return tf.experimental.dlpack.from_dlpack(producer.__dlpack__(stream=_LEGACY_STREAM))
+
+
+def layout(x: Any) -> tuple[int, Sequence[int]]:
+    x = _eager(x)
+    capsule = tf.experimental.dlpack.to_dlpack(x)
+    strides = [stride * x.dtype.size for stride in row_major_strides(x.shape)]
+    return capsule_head(capsule).data or 0, strides
+
+
+def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
+    x = _eager(x)
+    moves = to != device(x)
+    with tf.device("/CPU:0" if to == "cpu" else f"/GPU:{to.removeprefix('cuda:')}"):
+        if TF_DTYPE[dtype] != x.dtype:
+            x = tf.cast(x, TF_DTYPE[dtype])
+        elif moves:
+            x = tf.identity(x)
+        elif copy:
+            x = tf.raw_ops.DeepCopy(x=x)
+        return tf.stop_gradient(x)
+
+
+def describe(value: object) -> str | None:
+    if isinstance(value, tf.DType):
+        return value.name
+    return value.to_string() if isinstance(value, tf.DeviceSpec) else None
+
+
+def gpu_count() -> int:
+    return len(tf.config.get_visible_devices("GPU"))
+
+
+def current_gpu() -> int:
+    return 0
+
+
+def synchronize(x: Any) -> None:
+    if not is_symbolic(x) and device(x) != "cpu":
+        tf.test.experimental.sync_devices()
+
+
+def draw_key(like: Any) -> Any:
+    return tf.random.uniform([2], 0, 1 << 32, tf.int64)
+
+
+def slice_view(x: Any, index: tuple[int | slice, ...]) -> str:
+    return _NO_VIEWS
+
+
+def strided_view(x: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> str:
+    return _NO_VIEWS

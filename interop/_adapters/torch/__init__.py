@@ -1,0 +1,5 @@
+"""PyTorch: its tensors, autograd and graphs."""
+
+from interop._adapters.torch._modes import apply as apply
+from interop._adapters.torch._modes import call_opaque as call_opaque
+from interop._adapters.torch._tensors import *  # noqa: F403

@@ -1,0 +1,72 @@
+"""Any op as one custom operator, `xops::call`, for torch.compile and torch.export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from interop._adapters.torch import _saved
+from interop._adapters.torch._recipe import decode, encode
+from interop._adapters.torch._tensors import NAME, TORCH_DTYPE, spec
+from interop._frameworks import adapter_named
+from interop._op import Op
+from interop._run import run
+
+_mode_count = torch._C._len_torch_dispatch_stack
+_jit_trace = torch._C._get_tracing_state
+_home: list[Any] = []
+
+
+def is_capturing() -> bool:
+    """Whether something is recording torch's operators, and would miss work done past them."""
+    return bool(_mode_count() or _jit_trace() or torch.compiler.is_compiling())
+
+
+def run_now(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+    if not _home:
+        _home.append(adapter_named(NAME))
+    return run(_home[0], op, args)
+
+
+def call(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+    return operator(*encode(op, args))
+
+
+# XLA launches on its own stream, which a CUDA graph would not capture.
+@torch.library.custom_op("xops::call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def operator(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
+    return list(run_now(*decode(tensors, sizes, recipe)))
+
+
+@operator.register_fake
+def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
+    op, args = decode([spec(tensor) for tensor in tensors], sizes, recipe)
+    return [
+        tensors[0].new_empty(
+            [torch.library.get_ctx().new_dynamic_size() if n is None else n for n in result.shape],
+            dtype=TORCH_DTYPE[result.dtype],
+        )
+        for result in op.results(*args)
+    ]
+
+
+def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    tensors, sizes, recipe = inputs
+    _saved.save(ctx, *decode(tensors, sizes, recipe), output)
+    # Where each tensor stands among the arguments. One inside a list has no place of its own.
+    marked = decode([slice(i) for i in range(len(tensors))], sizes, recipe)[1]
+    ctx.places = {arg.stop: i for i, arg in enumerate(marked) if isinstance(arg, slice)}
+    ctx.no_sizes = None if sizes else []
+
+
+def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, Any, None]:
+    needs = ctx.needs_input_grad[0]
+    needed = [False] * len(ctx.literals)
+    for i, place in ctx.places.items():
+        needed[place] = needs[i]
+    found = _saved.gradients(ctx, needed, cotangents)
+    grads = [found[ctx.places[i]] if i in ctx.places else None for i in range(len(needs))]
+    return grads, ctx.no_sizes, None
+
+
+operator.register_autograd(_backward, setup_context=_setup)

@@ -1,0 +1,52 @@
+"""Picks the way for a call on torch tensors: plain, recorded by autograd, or into a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from interop._adapters.torch import _autograd, _graph
+from interop._op import Op
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_in_transform = torch._C._are_functorch_transforms_active
+
+
+def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+    captured = _graph.is_capturing()
+    if captured and torch.onnx.is_in_onnx_export():
+        if op.portable is None:
+            raise NotImplementedError(
+                f"{op.name} has no form in standard ONNX operators. Keep it outside the exported "
+                "module."
+            )
+        return op.portable(*args)
+    # A bare custom op would give zeros under forward-mode differentiation.
+    if _in_transform() or forward_ad._current_level >= 0:
+        return _autograd.record(op, args)
+    tracked = False
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            tracked = tracked or arg.requires_grad
+            captured = captured or type(arg) not in _PLAIN_TYPES or arg.is_meta
+    if captured:
+        return _graph.call(op, args)
+    if tracked and torch.is_grad_enabled():
+        return _autograd.record(op, args)
+    return _graph.run_now(op, args)
+
+
+def apply(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+    if torch.compiler.is_dynamo_compiling():
+        # Imported here because it loads torch's compiler, which eager callers need not wait for.
+        from interop._adapters.torch._dynamo import opaque_apply
+
+        return opaque_apply(op.name, *args)
+    return _dispatch(op, args)
+
+
+def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch._dynamo.nonstrict_trace(fn)(*args)
+    return fn(*args)

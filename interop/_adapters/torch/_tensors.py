@@ -1,0 +1,157 @@
+"""The memory of torch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from interop._frameworks import NOT_CONTIGUOUS
+from interop._memory import (
+    ALIGNMENT,
+    CUDA_ALIGNMENT,
+    DTYPES,
+    EXTENDED,
+    strides_refusal,
+    unsupported_dtype,
+)
+from interop._op import Spec
+
+NAME = "torch"
+MUTABLE = True
+
+TORCH_DTYPE = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
+_NUMPY_DTYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
+_BITS = {1: torch.uint8, 2: torch.int16}
+_DLPACK_CPU = (1, 0)
+
+
+def owns(cls: type) -> bool:
+    return issubclass(cls, torch.Tensor)
+
+
+def spec(x: torch.Tensor) -> Spec:
+    if x.dtype not in _NUMPY_DTYPE:
+        raise unsupported_dtype(x.dtype)
+    return Spec(tuple(x.shape), _NUMPY_DTYPE[x.dtype])
+
+
+def device(x: torch.Tensor) -> str:
+    return "cpu" if x.is_cpu else str(x.device)
+
+
+def is_symbolic(x: torch.Tensor) -> bool:
+    return torch.compiler.is_compiling()
+
+
+def _refuse_sparse(x: torch.Tensor) -> None:
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(
+            f"The tensor is sparse or nested ({x.layout}); expected a dense one. "
+            "Call to_dense() or to_padded_tensor() first."
+        )
+
+
+def to_host(x: torch.Tensor) -> np.ndarray:
+    try:
+        return x.numpy()
+    except (RuntimeError, TypeError):
+        _refuse_sparse(x)
+    dtype = spec(x).dtype
+    if dtype in EXTENDED:
+        return x.detach().resolve_neg().view(_BITS[dtype.itemsize]).numpy(force=True).view(dtype)
+    # A copy only of what is lazily negated or conjugated, or lies on an accelerator.
+    return x.numpy(force=True)
+
+
+host_refusal = strides_refusal
+
+
+def from_host(array: np.ndarray) -> torch.Tensor:
+    if array.dtype in EXTENDED:
+        return torch.from_numpy(array.view(f"u{array.itemsize}")).view(TORCH_DTYPE[array.dtype])
+    return torch.from_numpy(array)
+
+
+class _Producer:
+    """Exports pinned memory as the CPU's, and a card's memory whichever card is current."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self._x = x
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU if self._x.is_cpu else self._x.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if not self._x.is_cuda:
+            return self._x.__dlpack__(**options)
+        with torch.cuda.device(self._x.device):
+            return self._x.__dlpack__(**options)
+
+
+def export(x: torch.Tensor) -> Any:
+    _refuse_sparse(x)
+    if not (x.is_cpu or x.is_cuda):
+        raise ValueError(
+            f"The tensor is on {x.device}; expected the CPU or CUDA. Move it with .cpu() first."
+        )
+    # torch's export drops a lazy negation without a word.
+    x = x.detach().resolve_conj().resolve_neg()
+    if not x.is_contiguous() or x.data_ptr() % (ALIGNMENT if x.is_cpu else CUDA_ALIGNMENT):
+        x = x.clone(memory_format=torch.contiguous_format)
+    # Axes of length 1 may carry any stride, and not every consumer overlooks that.
+    return _Producer(x.view(-1).view(x.shape))
+
+
+def adopt(producer: Any) -> torch.Tensor:
+    return torch.from_dlpack(producer)
+
+
+def layout(x: torch.Tensor) -> tuple[int, Sequence[int]]:
+    _refuse_sparse(x)
+    return x.data_ptr(), [stride * x.element_size() for stride in x.stride()]
+
+
+def convert(x: torch.Tensor, to: str, dtype: np.dtype, copy: bool) -> torch.Tensor:
+    return x.detach().to(to, TORCH_DTYPE[dtype], copy=copy)
+
+
+def describe(value: object) -> str | None:
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value).removeprefix("torch.")
+    return None
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def current_gpu() -> int:
+    return torch.cuda.current_device()
+
+
+def synchronize(x: torch.Tensor) -> None:
+    if not (x.is_cpu or x.is_meta):
+        torch.accelerator.synchronize(x.device)
+
+
+def draw_key(like: torch.Tensor) -> Any:
+    # On the data's device, so that nothing waits, and as a torch op, so that a graph repeats it.
+    return torch.randint(1 << 32, (2,), device=like.device)
+
+
+def slice_view(x: torch.Tensor, index: tuple[int | slice, ...]) -> torch.Tensor | str:
+    for entry in index:
+        if isinstance(entry, slice) and entry.step is not None and entry.step < 0:
+            return "torch has no negative strides"
+    return x[index]
+
+
+def strided_view(
+    x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor | str:
+    if any(stride < 0 for stride in strides):
+        return "torch has no negative strides"
+    if not x.is_contiguous():
+        return NOT_CONTIGUOUS
+    return x.as_strided(shape, strides, x.storage_offset() + offset)

@@ -1,0 +1,56 @@
+"""Runs a kernel through `jax.jit`: on an accelerator, on a mesh, or inside a caller's trace."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from interop import _process
+from interop._cache import bounded
+from interop._mesh import on_mesh
+from interop._op import Call
+
+MOST_PROGRAMS = 256
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Turns XLA's failure to allocate into a `MemoryError`."""
+    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        raise MemoryError(
+            f"xops ran out of memory ({error}). Use a smaller batch, or call xops.clear_cache()."
+        ) from error
+
+
+@bounded(MOST_PROGRAMS)
+def jitted(
+    kernel: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    follows: tuple[int | None, ...] | None,
+    shapes: Hashable,
+) -> Callable[..., Any]:
+    """One jitted function for each of `shapes`, so that dropping it frees its program."""
+
+    def xops_kernel(*arrays: Any) -> Any:
+        return on_mesh(lambda *given: kernel(*given, *static), arrays, follows)
+
+    return jax.jit(xops_kernel)
+
+
+def run_traced(call: Call) -> tuple[Any, ...]:
+    """Runs `call` in whatever trace and 64-bit mode are current."""
+    shapes = tuple([None if a is None else a.shape for a in call.arrays])
+    return jitted(call.kernel, call.static, call.follows, shapes)(*call.arrays)
+
+
+def run_on_device(call: Call, x64: bool = True) -> tuple[Any, ...]:
+    """Starts `call` on concrete arrays now, also inside a caller's trace, and does not wait."""
+    _process.refuse_if_forked()
+    try:
+        with jax.core.eval_context(), jax.enable_x64(x64):
+            results = run_traced(call)
+    except (RuntimeError, ValueError) as error:
+        raise_if_out_of_memory(error)
+        raise
+    if call.verify is not None:
+        call.verify(*results)
+    return results

@@ -1,0 +1,121 @@
+"""Finds a tensor's adapter, and imports no framework that the caller has not imported."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from interop._op import Op, Spec, Tensor
+
+NAMES = ("numpy", "jax", "torch", "paddle", "tensorflow")
+"""Each is the name of a framework's package, and of its module in `_adapters`."""
+
+NOT_CONTIGUOUS = "the tensor's memory is not in row-major order"
+
+
+class Adapter(Protocol):
+    """What each module in `_adapters` provides. Devices are spelt "cpu" and "cuda:0"."""
+
+    NAME: str
+    MUTABLE: bool
+
+    def owns(self, cls: type) -> bool:
+        """Whether instances of `cls` are this framework's tensors."""
+
+    def spec(self, x: Tensor) -> Spec: ...
+
+    def device(self, x: Tensor) -> str: ...
+
+    def is_symbolic(self, x: Tensor) -> bool:
+        """Whether `x` stands for a value in a graph or a trace, and holds none."""
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
+        """Runs `op` in the caller's mode: plainly, recorded for gradients, or into a graph."""
+
+    def to_host(self, x: Tensor) -> np.ndarray:
+        """The values of `x`: a view, with any strides, if they lie in host memory."""
+
+    def host_refusal(self, array: np.ndarray) -> str | None:
+        """Why this framework cannot share `array`, if it cannot."""
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        """A tensor that shares an array for which there is no refusal."""
+
+    def export(self, x: Tensor) -> Any:
+        """A DLPack producer that any consumer can take: `x`, or else a compact copy."""
+
+    def adopt(self, producer: Any) -> Tensor:
+        """A tensor that shares a DLPack producer's memory, ordered after its stream."""
+
+    def layout(self, x: Tensor) -> tuple[int, Sequence[int]]:
+        """The address of the first element, and the strides in bytes."""
+
+    def convert(self, x: Tensor, device: str, dtype: np.dtype, copy: bool) -> Tensor:
+        """`x` on `device` as `dtype`, cut off from gradients; unless `copy`, shared if it can."""
+
+    def describe(self, value: object) -> str | None:
+        """The text of one of this framework's device or dtype objects."""
+
+    def gpu_count(self) -> int: ...
+
+    def current_gpu(self) -> int: ...
+
+    def synchronize(self, x: Tensor) -> None: ...
+
+    def draw_key(self, like: Tensor) -> Any:
+        """Two 32-bit words from the framework's global generator. None if it has none."""
+
+    def slice_view(self, x: Tensor, index: tuple[int | slice, ...]) -> Tensor | str:
+        """`x[index]` as a view, or why there is none."""
+
+    def strided_view(
+        self, x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> Tensor | str:
+        """A view from steps in memory, in elements from the first of `x`, or why there is none."""
+
+    def call_opaque(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, which this framework's compiler runs as it is instead of reading it."""
+
+
+_MOST_TYPES = 512
+_PLAIN = dict.fromkeys((type(None), bool, int, float, str, list, tuple))
+BY_TYPE: dict[type, Adapter | None] = dict(_PLAIN)
+
+
+def adapter_named(name: str) -> Adapter:
+    if name not in NAMES:
+        raise ValueError(f"framework is {name!r}; expected one of {', '.join(NAMES)}.")
+    adapter: Any = importlib.import_module("interop._adapters." + name)
+    return adapter
+
+
+def packages_of(cls: type) -> list[str]:
+    """The frameworks that define `cls` or one of its bases."""
+    roots = [str(base.__module__).split(".")[0].removesuffix("lib") for base in cls.__mro__]
+    return [name for name in NAMES if name in roots]
+
+
+def adapter_of(x: object) -> Adapter | None:
+    """The adapter for `x`, or None if it is no tensor."""
+    cls = type(x)
+    if cls in BY_TYPE:
+        return BY_TYPE[cls]
+    found = None
+    for name in packages_of(cls):
+        if adapter_named(name).owns(cls):
+            found = adapter_named(name)
+    if len(BY_TYPE) < _MOST_TYPES:
+        BY_TYPE[cls] = found
+    return found
+
+
+def adapter_for(name: str, x: object) -> Adapter:
+    """The adapter for the argument `name`, which must be a tensor."""
+    adapter = adapter_of(x)
+    if adapter is None:
+        raise TypeError(
+            f"{name} is a {type(x).__name__}; expected a tensor of {', '.join(NAMES)}. "
+            "Convert it first, for example with numpy.asarray."
+        )
+    return adapter

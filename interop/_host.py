@@ -1,0 +1,120 @@
+"""Runs a kernel on host memory: NumPy views in, writable NumPy arrays over XLA's results out."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from interop import _pool, _private_jax, _process
+from interop._cache import bounded
+from interop._device import MOST_PROGRAMS, raise_if_out_of_memory
+from interop._memory import DTYPES, WIDE, aligned_empty, array_at, unsupported_dtype
+from interop._op import Call
+
+# From about here malloc gives memory back to the system, and a fresh result faults it in again:
+# 180 us against 60 for 1.5 MB.
+_REUSE_FROM = 512 << 10
+# Waking a second thread costs about 30 us, more than it saves on less memory than this.
+_PARALLEL_FROM = 3 << 20
+
+Kernel = Callable[..., tuple[Any, ...]]
+Signature = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]
+
+
+def _nbytes(spec: Any) -> int:
+    return int(math.prod(spec.shape) * spec.dtype.itemsize)
+
+
+class Program:
+    """A kernel compiled for one signature. It runs at once, also inside a caller's JAX trace."""
+
+    def __init__(
+        self, kernel: Kernel, static: tuple[Hashable, ...], signature: Signature, x64: bool
+    ) -> None:
+        _process.start()
+        device, self._blocking = _private_jax.host_device()
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
+        given = [spec for spec in specs if spec is not None]
+        for spec in given:
+            if spec.dtype not in DTYPES.values():
+                raise unsupported_dtype(spec.dtype)
+        self._wide = any(spec.dtype in WIDE for spec in given)
+
+        with jax.core.eval_context(), jax.set_mesh(None), jax.enable_x64(x64):
+            body = jax.jit(lambda *arrays: kernel(*arrays, *static), inline=True)
+            results = body.eval_shape(*specs)
+            self._results = [(result.shape, result.dtype) for result in results]
+            self._nbytes = _nbytes(results[0]) if results else 0
+            self._reuses = self._nbytes >= _REUSE_FROM
+            if self._reuses:
+                specs.append(jax.ShapeDtypeStruct(*self._results[0]))
+                self._wide |= results[0].dtype in WIDE
+            small = sum(map(_nbytes, (*given, *results))) < _PARALLEL_FROM
+            lowered = jax.jit(
+                lambda *arrays: body(*arrays[: len(signature)]),
+                in_shardings=sharding,
+                out_shardings=sharding,
+                donate_argnums=len(signature) if self._reuses else (),
+                keep_unused=self._reuses,
+            ).lower(*specs)
+            serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+            self._compiled = lowered.compile(serial if small else None)
+
+    def __call__(
+        self,
+        arrays: Sequence[np.ndarray | None],
+        shape: Sequence[int] | None = None,
+        dtype: np.dtype | None = None,
+    ) -> list[np.ndarray]:
+        """The results; the first one's leading bytes are read as `shape` and `dtype` if given."""
+        _process.refuse_if_forked()
+        kind = self._results[0] if self._results else None
+        if self._reuses and kind:
+            spare = _pool.take(kind)
+            # XLA never writes into memory that it does not own, so this stands in for a spare.
+            arrays = (*arrays, aligned_empty(*kind) if spare is None else spare)
+        try:
+            with jax.enable_x64(True) if self._wide else _AS_IT_IS:
+                results = self._compiled(*arrays)
+            if not self._blocking:
+                jax.block_until_ready(results)
+            addresses = [result.unsafe_buffer_pointer() for result in results]
+        except (RuntimeError, ValueError) as error:
+            raise_if_out_of_memory(error)
+            raise
+        if kind is None:
+            return []
+        owner = _pool.Lease(kind, results[0], self._nbytes) if self._reuses else results[0]
+        shape, dtype = kind[0] if shape is None else shape, kind[1] if dtype is None else dtype
+        views = [array_at(addresses[0], shape, dtype, owner)]
+        for i in range(1, len(results)):
+            views.append(array_at(addresses[i], *self._results[i], results[i]))
+        return views
+
+
+_AS_IT_IS = contextlib.nullcontext()
+
+program = bounded(MOST_PROGRAMS)(Program)
+
+
+def run_call(call: Call, x64: bool = True) -> list[np.ndarray]:
+    results = run_on_host(call.kernel, call.arrays, call.static, x64=x64)
+    if call.verify is not None:
+        call.verify(*results)
+    return results
+
+
+def run_on_host(
+    kernel: Kernel,
+    arrays: Sequence[np.ndarray | None],
+    static: tuple[Hashable, ...] = (),
+    shape: Sequence[int] | None = None,
+    dtype: np.dtype | None = None,
+    x64: bool = True,
+) -> list[np.ndarray]:
+    signature = tuple([None if a is None else (a.shape, a.dtype) for a in arrays])
+    return program(kernel, static, signature, x64)(arrays, shape, dtype)

@@ -1,0 +1,165 @@
+"""Host memory as NumPy sees it: element types, alignment, and arrays over raw addresses."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+ALIGNMENT = 64
+"""Below this, XLA copies silently and TensorFlow aborts the process."""
+
+CUDA_ALIGNMENT = 256
+
+# NumPy's own DLPack export does not know these types. The values are DLPack's type codes.
+EXTENDED = {
+    np.dtype(jnp.bfloat16): 4,
+    np.dtype(jnp.float8_e4m3fn): 10,
+    np.dtype(jnp.float8_e5m2): 12,
+}
+
+_NATIVE = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _NATIVE), *EXTENDED)}
+"""Every element type that crosses between frameworks, by name."""
+
+WIDE = frozenset(DTYPES[name] for name in ("int64", "uint64", "float64", "complex128"))
+"""What JAX narrows outside 64-bit mode."""
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in EXTENDED or getattr(dtype, "kind", "") == "f"
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return is_float(dtype) or getattr(dtype, "kind", "") == "c"
+
+
+def unsupported_dtype(dtype: object, framework: str = "xops") -> TypeError:
+    return TypeError(
+        f"{framework} cannot take a tensor of dtype {dtype}; expected bool, an integer, a float "
+        "or a complex type that it has. Cast the tensor first."
+    )
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
+
+
+def aligned_copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    """A row-major, aligned, writable copy in native byte order: every framework can share it."""
+    copy = aligned_empty(array.shape, array.dtype.newbyteorder("=") if dtype is None else dtype)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The lowest and highest offset that a non-empty strided pattern reaches."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+
+
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each stride clears all that the smaller ones reach, as in any slice or transpose."""
+    reach = 1
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+class _Window(ctypes.Array):  # type: ignore[type-arg]
+    """Exposes any address as a writable buffer. One type serves all sizes: ctypes keeps each."""
+
+    _type_ = ctypes.c_char
+    _length_ = 1 << 56
+    owner: object
+
+
+def array_at(
+    address: int,
+    shape: Sequence[int],
+    dtype: np.dtype,
+    owner: object,
+    strides: Sequence[int] | None = None,
+) -> np.ndarray:
+    """A writable array over memory that `owner` keeps alive. Strides are in bytes."""
+    if 0 in shape:
+        return aligned_empty(shape, dtype)
+    below = 0 if strides is None else -extent(shape, strides)[0]
+    window = _Window.from_address(address - below)
+    window.owner = owner
+    return np.ndarray(shape, dtype, window, below, strides)
+
+
+def writable_alias(array: np.ndarray) -> np.ndarray:
+    """`array` without its read-only flag, which DLPack before 1.0 cannot carry."""
+    if array.flags.writeable:
+        return array
+    return array_at(address_of(array), array.shape, array.dtype, array, array.strides)
+
+
+@functools.cache
+def _capsule_pointer() -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+class _TensorHead(ctypes.Structure):
+    """The first fields of DLPack's `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+def capsule_head(capsule: object) -> _TensorHead:
+    """The header of an unconsumed DLPack capsule. Valid while the capsule lives."""
+    return _TensorHead.from_address(_capsule_pointer()(capsule, b"dltensor"))
+
+
+def to_capsule(array: np.ndarray) -> object:
+    """A DLPack capsule of a writable array, bfloat16 and float8 included."""
+    code = EXTENDED.get(array.dtype)
+    if code is None:
+        return array.__dlpack__()
+    capsule = array.view(f"u{array.itemsize}").__dlpack__()
+    capsule_head(capsule).type_code = code
+    return capsule
+
+
+def strides_refusal(array: np.ndarray) -> str | None:
+    """Why a framework that counts forward strides in elements cannot share `array`."""
+    if not array.dtype.isnative:
+        return "its byte order is not this machine's"
+    if not array.flags.aligned or any(stride % array.itemsize for stride in array.strides):
+        return "its elements are not aligned"
+    if any(stride < 0 for stride in array.strides):
+        return "it has a negative stride"
+    return None
+
+
+def row_major_refusal(array: np.ndarray) -> str | None:
+    """Why a framework that holds only aligned row-major data cannot share `array`."""
+    if not array.dtype.isnative:
+        return "its byte order is not this machine's"
+    if not array.flags.c_contiguous:
+        return "it is not contiguous in row-major order"
+    if address_of(array) % ALIGNMENT:
+        return f"its address is not a multiple of {ALIGNMENT} bytes"
+    return None

@@ -1,0 +1,34 @@
+"""Lets a kernel that knows nothing of sharding run on a mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def is_spread(x: Any) -> bool:
+    """Whether the compiler will split a traced array over devices. Not so inside `shard_map`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
+def on_mesh(
+    fn: Callable[..., tuple[Any, ...]],
+    arrays: Sequence[Any],
+    follows: tuple[int | None, ...] | None,
+) -> tuple[Any, ...]:
+    """`fn(*arrays)`. Explicit mesh axes are left to the compiler, but for those of the results."""
+    shardings = [jax.typeof(array).sharding for array in arrays if array is not None]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if follows is None or mesh is None:
+        return fn(*arrays)
+    spec = shardings[0].spec
+    kept = [None if axis is None or axis >= len(spec) else spec[axis] for axis in follows]
+    with jax.sharding.use_abstract_mesh(mesh):
+        plain = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tuple(arrays))
+        placed = tuple(
+            NamedSharding(mesh, PartitionSpec(*kept[: result.ndim]))
+            for result in jax.eval_shape(fn, *plain)
+        )
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)

@@ -1,0 +1,66 @@
+"""Every use of JAX's private interface. Each has a public fallback, taken if the call breaks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _blocking_cpu() -> Any:
+    from jaxlib import xla_client
+
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+@functools.cache
+def host_device() -> tuple[Any, bool]:
+    """The device for host memory, and whether its calls return only when they are done.
+
+    JAX's own CPU client hands each call to another thread: 15 us on an idle machine and 100 us
+    when the other cores are busy, as they are just after a torch op. A client of our own also
+    leaves JAX's backends unstarted, so that a CPU call takes nothing on a GPU.
+    """
+    try:
+        return _blocking_cpu(), True
+    except (ImportError, AttributeError, TypeError):
+        return jax.local_devices(backend="cpu")[0], False
+
+
+def _direct_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:
+    from jax._src.interpreters.pxla import batched_device_put
+
+    def put(array: np.ndarray, sharding: Any, committed: bool) -> jax.Array:
+        aval = jax.core.ShapedArray(array.shape, array.dtype)
+        return batched_device_put(aval, sharding, [array], list(sharding.device_set), committed)
+
+    return put
+
+
+def _public_put(array: np.ndarray, sharding: Any, committed: bool) -> jax.Array:
+    with jax.core.eval_context(), jax.default_device(*sharding.device_set):
+        return jax.device_put(array, sharding if committed else None, may_alias=True)
+
+
+@functools.cache
+def host_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:
+    """`put(array, sharding, committed)` shares aligned memory with JAX: 9 us against 75."""
+    try:
+        put = _direct_put()
+        cpu = jax.local_devices(backend="cpu")[0]
+        put(np.zeros(1, np.float32), jax.sharding.SingleDeviceSharding(cpu), True)
+    except (ImportError, AttributeError, TypeError):
+        return _public_put
+    return put
+
+
+def backends_started() -> bool:
+    """Whether anyone has started JAX. The fallback knows only of xops's own calls."""
+    try:
+        from jax._src import xla_bridge
+
+        # The flag itself: its accessor takes a lock, which a forked child may find held.
+        return bool(xla_bridge._backends)
+    except (ImportError, AttributeError):
+        return False

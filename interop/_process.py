@@ -1,0 +1,86 @@
+"""The state of this process: starting JAX, surviving a fork, and how much memory there is."""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from interop import _private_jax
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_lock = threading.Lock()
+_used = False
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _used or _private_jax.backends_started()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_if_forked() -> None:
+    """XLA's threads do not survive a fork, and a call that needs them would wait for ever."""
+    if _forked:
+        raise RuntimeError(
+            "xops cannot run in a process that was forked after its parent ran JAX. Start workers "
+            "with 'spawn' or 'forkserver', as in DataLoader(..., multiprocessing_context='spawn')."
+        )
+
+
+def start(card: int | None = None) -> None:
+    """Call before JAX first works for another framework's tensor, which lies on GPU `card`."""
+    global _used
+    refuse_if_forked()
+    with _lock:
+        if not _private_jax.backends_started():
+            # Otherwise JAX takes 75% of each card, beside a framework that needs it.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            if card is not None and "LOCAL_RANK" in os.environ:
+                _start_on_one_card(card)
+        _used = True
+
+
+def _start_on_one_card(card: int) -> None:
+    """JAX opens a context on every card that it sees, and a rank should keep to its own."""
+    setting = "jax_cuda_visible_devices"
+    if jax.config.values.get(setting) != "all":
+        return
+    jax.config.update(setting, str(card))
+    try:
+        jax.local_devices()
+    finally:
+        jax.config.update(setting, "all")
+
+
+def host_memory() -> int:
+    """The most bytes that this process could hold: the machine's, or a lower limit set on it."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if hasattr(psutil, "RLIMIT_AS"):
+        limits += [psutil.Process().rlimit(r)[0] for r in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
+    return min(limit for limit in limits if limit > 0)
+
+
+def memory_beside(array: Any) -> int | None:
+    """The bytes of memory on the devices that hold `array`; None where that is unknown."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if not isinstance(array, jax.Array):
+        return host_memory() if hasattr(array, "__array__") else None
+    sharding = array.sharding
+    device = next(iter(sharding.addressable_devices))
+    if device.platform == "cpu":
+        return host_memory() * len({d.process_index for d in sharding.device_set})
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return None if limit is None else limit * sharding.num_devices

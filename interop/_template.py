@@ -1,0 +1,47 @@
+"""Splits a call into what a graph carries and what stays fixed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from interop._frameworks import adapter_of
+from interop._op import Tensor
+from interop._run import snapshot
+
+
+class _Hole:
+    """Where a graph's tensor belongs."""
+
+
+def _replace(arg: Any, leaf: Callable[[Any], Any]) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)(_replace(item, leaf) for item in arg)
+    return leaf(arg)
+
+
+class Template:
+    """A call's arguments without the graph's tensors, which may also stand inside lists."""
+
+    def __init__(self, args: Sequence[Any], in_graph: Callable[[Any], bool]) -> None:
+        self.tensors: list[Tensor] = []
+
+        def hollow(arg: Any) -> Any:
+            if not in_graph(arg):
+                return snapshot(arg)
+            self.tensors.append(arg)
+            return _Hole
+
+        self._args = _replace(list(args), hollow)
+
+    def fill(self, tensors: Iterable[Any]) -> list[Any]:
+        given = iter(tensors)
+        return _replace(self._args, lambda arg: next(given) if arg is _Hole else arg)
+
+
+def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> list[Any]:
+    """The arguments for `Op.results`: a `Spec` for each of the graph's tensors."""
+
+    def describe(arg: Any) -> Any:
+        adapter = adapter_of(arg)
+        return adapter.spec(arg) if adapter is not None and in_graph(arg) else snapshot(arg)
+
+    return _replace(list(args), describe)

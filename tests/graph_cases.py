@@ -1,0 +1,47 @@
+"""Every op as a function of one float tensor and its durations, for each framework's graphs."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import xops
+
+X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("f4")
+DURATIONS = [np.array([[2, 0, 1], [1, 1, 0]]), np.array([[1, 3, 2], [0, 0, 4]])]
+
+_wrapped = xops.interop.wrap(lambda x, d: {"y": jnp.tanh(x) * d[..., None].astype(x.dtype)})
+
+
+def open_length(x, d):
+    frames, lengths = xops.expand(x, xops.scale_durations(d, 1.5), return_lengths=True)
+    soft = xops.gaussian_expand(x, d)
+    return [xops.pool_by_duration(frames, d), frames, soft, lengths, xops.alignment(d)]
+
+
+def fixed_length(x, d):
+    frames, lengths = xops.expand(x, xops.scale_durations(d, 1.5), max_len=5, return_lengths=True)
+    soft = xops.gaussian_expand(x, d, max_len=5)
+    pooled = xops.pool_by_duration(frames, d, ignore=0)
+    return [pooled, frames, soft, lengths, xops.alignment(d, max_len=5)]
+
+
+def slices(x, d):
+    return [
+        xops.strided_slice(x, [1, 2], [1, None], [99, None], [1, -2]),
+        xops.select(x, -1, -1),
+        xops.select(x, -1, -2),
+        xops.as_strided(x, (3, 4), (2, 1), 1),
+        xops.select(x, 1, 1, copy=None),
+        xops.strided_slice(x, [2], [1], [99], [2], copy=None),
+    ]
+
+
+def sampling(x, d):
+    samples, logprobs = xops.categorical(logits=x, seed=d, temperature=0.7, return_logprobs=True)
+    return [logprobs, xops.filter_logits(x, temperature=0.5), samples]
+
+
+def wrapped(x, d):
+    return [_wrapped(x, d)["y"]]
+
+
+CASES = [open_length, fixed_length, slices, sampling, wrapped]

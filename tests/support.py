@@ -1,0 +1,121 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import numpy as np
+from harness import ROOT, native
+from harness.native import BFLOAT16, tensor, values
+
+DTYPES = [np.dtype(name) for name in "? u1 i2 i4 i8 f2 f4 f8 c8 c16".split()] + [BFLOAT16]
+
+
+def random_bits(rng, shape, dtype):
+    """Any bit pattern at all: NaNs with payloads, infinities and subnormals among them."""
+    dtype = np.dtype(dtype)
+    if dtype == bool:
+        return np.asarray(rng.random(shape) < 0.5)
+    raw = np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype)
+    return raw.reshape(shape).copy()
+
+
+def assert_same(actual, expected, framework=None):
+    """Equal in shape, dtype and every bit."""
+    if framework:
+        assert native.name_of(actual) == framework
+    actual, expected = values(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.tobytes() != expected.tobytes():
+        np.testing.assert_array_equal(actual, expected)
+        raise AssertionError("equal values, but different bits")
+
+
+def assert_indices(actual, expected, framework):
+    dtype = np.int32 if framework == "jax" else np.int64
+    assert_same(actual, np.asarray(expected, dtype), framework)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    actual, expected = values(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), tolerance, tolerance)
+
+
+def gradients(framework, fn, arrays, cotangent):
+    inputs = [tensor(framework, array) for array in arrays]
+    return [values(g) for g in native.pull_back(framework, fn, inputs, tensor(framework, cotangent))]
+
+
+def numeric_gradient(fn, x, cotangent, step=1e-6):
+    x = x.astype(np.float64)
+    found = np.zeros(x.shape)
+    for index in np.ndindex(x.shape):
+        nudge = np.zeros(x.shape)
+        nudge[index] = step
+        found[index] = ((fn(x + nudge) - fn(x - nudge)) * cotangent).sum() / (2 * step)
+    return found
+
+
+def layouts(framework, array):
+    """Tensors with the values of `array`, of three axes, in each layout that the framework has."""
+    made = {"plain": tensor(framework, array)}
+    if framework in ("jax", "tensorflow"):
+        return made
+    turned = tensor(framework, array.transpose(2, 1, 0))
+    made["transposed"] = turned.permute(2, 1, 0) if framework == "torch" else turned.transpose((2, 1, 0))
+    made["stepped"] = tensor(framework, array.repeat(2, 1))[:, ::2]
+    made["offset"] = tensor(framework, np.concatenate([array[:1], array]))[1:]
+    if framework != "torch":
+        made["reversed"] = tensor(framework, array[:, ::-1])[:, ::-1]
+    if framework == "torch" and array.dtype == np.float32:
+        made["negated"] = tensor(framework, (-1j * array).astype(np.complex64)).conj().imag
+    if framework == "torch" and array.dtype.kind == "c":
+        made["conjugated"] = tensor(framework, array.conj()).conj()
+    if framework == "numpy":
+        made["read-only"] = np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+        odd = bytearray(b"\0" + array.tobytes())
+        made["unaligned"] = np.frombuffer(odd, array.dtype, offset=1).reshape(array.shape)
+        if array.dtype != BFLOAT16:
+            made["big-endian"] = array.astype(array.dtype.newbyteorder(">"))
+    return made
+
+
+@contextlib.contextmanager
+def compiles():
+    """A list that grows by one for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def run(*command, status=0, timeout=300, **environment):
+    """Runs Python in a new process, and returns all that it printed."""
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "scripts")))
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=timeout,
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": paths, "COLUMNS": "200", **environment},
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def run_code(code, **options):
+    return run("-c", textwrap.dedent(code), **options)

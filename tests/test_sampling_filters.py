@@ -1,0 +1,146 @@
+"""Which classes are kept, and their log-probabilities."""
+
+import jax
+import numpy as np
+import pytest
+from harness import native
+from harness.native import BFLOAT16, tensor, values
+from scipy import special
+from support import assert_close, assert_same, gradients, layouts, numeric_gradient
+
+import xops
+from xops import reference
+
+BOTH = pytest.mark.parametrize("module", [xops, reference], ids=["xops", "reference"])
+
+
+def kept(logits):
+    return values(logits) > -np.inf
+
+
+def mixed_options(rng, rows):
+    return {
+        "temperature": rng.choice([0, 0.5, 1, 1.7], rows).astype("f4"),
+        "top_k": rng.choice([0, 1, 7, 50, 3000, 10**9], rows),
+        "top_p": rng.choice([0, 0.3, 0.9, 1, 1], rows),
+        "min_p": rng.choice([0, 0, 0.01, 1], rows),
+    }
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("logits", "options", "expected"),
+    [
+        ([1, 1, 1, 0], {"top_k": 2}, [1, 1, 1, 0]),
+        ([0, -0.0, -1, -np.inf], {"top_k": 1}, [1, 1, 0, 0]),
+        ([0, 1, -np.inf, -np.inf], {"top_k": 3}, [1, 1, 0, 0]),
+        ([0, 3, 3, 1], {"temperature": 0}, [0, 1, 0, 0]),
+        (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0.8}, [1, 1, 0, 0]),
+        (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0.81}, [1, 1, 1, 1]),
+        (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0}, [1, 0, 0, 0]),
+        ([0, -90, -200, -1e30], {"top_p": 1}, [1, 1, 1, 1]),
+        (np.log([0.4, 0.3, 0.2, 0.1]), {"top_k": 2, "top_p": 0.55}, [1, 0, 0, 0]),
+        (np.log([0.4, 0.3, 0.2, 0.1]), {"min_p": 0.5}, [1, 1, 1, 0]),
+        (np.log([0.4, 0.3, 0.2, 0.1]), {"min_p": 0.5, "temperature": 0.5}, [1, 1, 0, 0]),
+    ],
+)
+def test_edges(module, logits, options, expected):
+    assert kept(module.filter_logits(np.array(logits, "f4"), **options)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype"), [(1, "f4"), (136, "f8"), (32003, "f4"), (32003, BFLOAT16)], ids=str
+)
+def test_mixed_rows_equal_the_reference_and_draws_stay_inside(classes, dtype):
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(48, classes)) * rng.choice([0, 3, 3, 8], (48, 1))).astype(dtype)
+    logits[::5, 1::2] = -np.inf
+    options = mixed_options(rng, 48)
+    expected = reference.filter_logits(logits, **options)
+    got = xops.filter_logits(logits, **options)
+    assert got.dtype == expected.dtype
+    assert_same(kept(got), kept(expected))
+    assert_close(got, expected, 1e-6)
+    for step in range(5):
+        draws, logprobs = xops.categorical(logits=logits, seed=0, step=step, return_logprobs=True, **options)
+        wanted = special.log_softmax(expected.astype("f8"), -1)[np.arange(48), draws]
+        assert np.isfinite(wanted).all()
+        assert_close(logprobs, wanted)
+
+
+def test_traced_options_keep_the_same_classes():
+    rng = np.random.default_rng(1)
+    logits, options = (rng.normal(size=(32, 9001)) * 3).astype("f4"), mixed_options(rng, 32)
+    got = jax.jit(jax.vmap(lambda x, o: xops.filter_logits(x, **o)))(logits, options)
+    assert_same(kept(got), kept(reference.filter_logits(logits, **options)))
+
+
+def test_ties_beyond_the_shortlist_are_all_kept_and_drawn():
+    logits = np.zeros((200, 20_000), "f4")
+    logits[:, ::100] = 1
+    assert (kept(xops.filter_logits(logits, top_k=5)) == (logits == 1)).all()
+    draws = xops.categorical(logits=logits, top_k=5, seed=0)
+    assert not (draws % 100).any()
+    assert draws.max() > 15_000
+
+
+@pytest.mark.needs("torch", "transformers")
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(50, 0.9, 0), (0, 0.7, 0), (500, 1, 0.02)])
+def test_kept_sets_equal_transformers(top_k, top_p, min_p):
+    from transformers import generation
+
+    logits = tensor("torch", (np.random.default_rng(0).normal(size=(8, 32003)) * 3).astype("f4"))
+    scores = generation.TemperatureLogitsWarper(0.8)(None, logits)
+    scores = generation.TopKLogitsWarper(top_k or 32003)(None, scores)
+    scores = generation.TopPLogitsWarper(top_p)(None, scores)
+    scores = generation.MinPLogitsWarper(min_p)(None, scores)
+    got = xops.filter_logits(logits, temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p)
+    assert_close(got, scores.numpy(), 1e-6)
+
+
+def test_every_framework_and_layout(framework, route):
+    logits = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("f4")
+    draws = xops.categorical(logits=logits, top_k=3, seed=1)
+    for view in layouts(framework, logits).values():
+        assert_same(xops.filter_logits(view, top_k=3), reference.filter_logits(logits, top_k=3), framework)
+        got = xops.categorical(logits=view, top_k=3, seed=1)
+        assert native.name_of(got) == framework
+        assert_close(got, draws, 0)
+
+
+def test_bad_values_stay_for_the_sampler_to_refuse():
+    got = xops.filter_logits([[0, np.nan, 1], [0, np.inf, 1]], top_k=1)
+    assert np.isnan(got[0, 1])
+    assert got[1, 1] == np.inf
+
+
+def test_gradients_of_filtered_logits(differentiable):
+    logits, cotangent = np.array([1, 3, -np.inf, 2], "f4"), np.array([5, 6, 7, 8], "f4")
+
+    def scaled(x, temperature):
+        return xops.filter_logits(x, temperature=temperature, top_k=2)
+
+    by_logits, by_temperature = gradients(differentiable, scaled, [logits, np.float32(2)], cotangent)
+    assert by_logits.tolist() == [0, 3, 0, 4]
+    assert by_temperature == -(3 * 6 + 2 * 8) / 4
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_k": 3}], ids=str)
+@pytest.mark.parametrize("kind", ["logits", "probs"])
+def test_gradients_of_logprobs(differentiable, kind, options):
+    rng = np.random.default_rng(0)
+    x, cotangent = rng.uniform(0.5, 3, (3, 5)).astype("f4"), rng.normal(size=(3, 2)).astype("f4")
+    if kind == "logits":
+        x[0, 1] = -np.inf
+
+    def draw(x):
+        return xops.categorical(**{kind: x}, seed=0, num_samples=2, return_logprobs=True, **options)
+
+    def expected(varied):
+        filtered = reference.filter_logits(np.log(varied) if kind == "probs" else varied, **options)
+        return np.take_along_axis(special.log_softmax(filtered, -1), draws, -1)
+
+    draws, logprobs = draw(x)
+    assert_close(logprobs, expected(x.astype("f8")))
+    (got,) = gradients(differentiable, lambda x: draw(x)[1], [x], cotangent)
+    assert_close(got, numeric_gradient(expected, x, cotangent))

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from graph_cases import CASES, DURATIONS, X, fixed_length, open_length
+from support import assert_close, run_code
+
+import xops
+
+FIXED = [case for case in CASES if case is not open_length]
+
+
+def named(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.__name__)
+
+
+def outcome(fn, x, d):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        results = fn(x, d)
+        loss = sum(tf.reduce_sum(r * r) for r in results if r.dtype.is_floating)
+    return [*results, tape.gradient(loss, x)]
+
+
+def assert_as_eager(run, case):
+    for d in map(tf.constant, DURATIONS):
+        for got, expected in zip(run(tf.constant(X), d), outcome(case, tf.constant(X), d), strict=True):
+            assert got.dtype == expected.dtype
+            assert_close(got, expected.numpy())
+
+
+@named(CASES)
+def test_function_with_open_sizes(case):
+    signature = [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int64)]
+    graph = tf.function(case, input_signature=signature)
+    assert_as_eager(lambda x, d: outcome(graph, x, d), case)
+
+
+def test_function_with_an_open_length():
+    assert_as_eager(tf.function(lambda x, d: outcome(open_length, x, d)), open_length)
+
+
+@named(FIXED)
+def test_jit_compile(case):
+    assert_as_eager(tf.function(lambda x, d: outcome(case, x, d), jit_compile=True), case)
+
+
+def test_jit_compile_refuses_an_open_length():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="EagerPyFunc"):
+        tf.function(open_length, jit_compile=True)(X, DURATIONS[0])
+
+
+def test_a_saved_model_runs_and_trains_without_xops(tmp_path):
+    module = tf.Module()
+    signature = [tf.TensorSpec([None, 3, 4]), tf.TensorSpec([None, 3], tf.int64)]
+    module.run = tf.function(fixed_length, input_signature=signature)
+    tf.saved_model.save(module, str(tmp_path))
+    expected = outcome(fixed_length, tf.constant(X), DURATIONS[1])
+    np.savez(tmp_path / "case.npz", X, DURATIONS[1], *expected)
+    run_code(f"""
+        import sys, numpy as np, tensorflow as tf
+        x, d, *expected = map(tf.constant, np.load("{tmp_path}/case.npz").values())
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = tf.saved_model.load("{tmp_path}").run(x, d)
+            loss = sum(tf.reduce_sum(r * r) for r in results if r.dtype.is_floating)
+        for got, wanted in zip([*results, tape.gradient(loss, x)], expected, strict=True):
+            np.testing.assert_allclose(got, wanted, 1e-5, 1e-5)
+        assert "xops" not in sys.modules
+    """)
+
+
+@pytest.mark.parametrize("max_len", [None, 3])
+def test_a_data_pipeline(max_len):
+    rows = tf.data.Dataset.from_tensor_slices((X, DURATIONS[0]))
+    mapped = rows.map(lambda x, d: xops.expand(x, d, max_len=max_len), num_parallel_calls=2)
+    for got, x, d in zip(mapped, X, DURATIONS[0], strict=True):
+        assert_close(got, xops.reference.expand(x, d, max_len=max_len), 0)
+
+
+@pytest.mark.parametrize("max_len", [None, 3])
+def test_a_graph_still_checks(max_len):
+    graph = tf.function(lambda x, d: xops.expand(x, d, max_len=max_len))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="durations"):
+        graph(tf.ones(2), tf.constant([1, -1]))
+
+
+def test_a_graph_keeps_float64():
+    x = tf.constant([1 + 2.0**-40], tf.float64)
+    assert tf.function(lambda x: xops.expand(x, [1]), jit_compile=True)(x).numpy() == x.numpy()
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_compiled_sampler_draws_afresh(jit_compile):
+    sample = tf.function(lambda x: xops.categorical(logits=x), jit_compile=jit_compile)
+    assert sample(tf.zeros((8, 1000))).numpy().tolist() != sample(tf.zeros((8, 1000))).numpy().tolist()
+
+
+@pytest.mark.parametrize("compile", [lambda fn: fn, tf.function], ids=["eager", "function"])
+def test_variables_and_sparse_gradients(compile):
+    table = tf.Variable([1.0, 2.0])
+
+    def step():
+        with tf.GradientTape() as tape:
+            picked = tf.gather(xops.expand(table, [2, 1]), [0, 1, 1, 2])
+        return tape.gradient(picked, table)
+
+    assert compile(step)().numpy().tolist() == [3, 1]
+
+
+def test_forward_mode_and_second_derivatives():
+    x = tf.constant([1.0, 2.0])
+    with tf.autodiff.ForwardAccumulator(x, tf.constant([5.0, 7.0])) as forward:
+        frames = xops.expand(x, [2, 1])
+    assert forward.jvp(frames).numpy().tolist() == [5, 5, 7]
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            cubes = xops.expand(x, [2, 1]) ** 3
+        first = inner.gradient(cubes, x)
+    assert outer.gradient(first, x).numpy().tolist() == [12, 12]
+
+
+def test_assigning_to_a_variable_leaves_an_earlier_result_alone():
+    variable = tf.Variable(tf.ones(64))
+    shared = xops.interop.to(variable, "numpy")
+    variable.assign_add(tf.ones(64))
+    assert shared.max() == 1

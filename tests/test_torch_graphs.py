@@ -1,0 +1,172 @@
+import io
+import json
+
+import pytest
+import torch
+from graph_cases import CASES, DURATIONS, X, fixed_length
+from support import assert_close, run_code
+
+import xops
+from interop._adapters.torch._graph import operator
+from interop._adapters.torch._recipe import encode
+from xops._durations.expand import EXPAND
+
+EACH = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+
+
+def loss(results):
+    return sum(r.square().sum() for r in results if r.is_floating_point())
+
+
+def outcome(fn, durations, x=X):
+    x = torch.tensor(x, requires_grad=True)
+    results = fn(x, torch.tensor(durations))
+    return [*results, *torch.autograd.grad(loss(results), x)]
+
+
+def assert_as_eager(fn, case, x=X, durations=DURATIONS):
+    for d in durations:
+        for got, expected in zip(outcome(fn, d, x), outcome(case, d, x), strict=True):
+            assert got.dtype == expected.dtype
+            assert_close(got, expected.detach().numpy())
+
+
+class Module(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x, d):
+        return self.fn(x, d)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@EACH
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile_without_a_graph_break(case, dynamic):
+    compiled = torch.compile(case, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_as_eager(compiled, case)
+    assert_as_eager(compiled, case, X.repeat(2, 1), [DURATIONS[0].repeat(2, 1)])
+
+
+def test_inductor_as_the_first_call_of_a_process():
+    run_code("""
+        import torch, xops
+        @torch.compile(fullgraph=True)
+        def model(x, d):
+            return xops.expand(x.sin(), d).square()
+        x = torch.randn(2, 3, 4, requires_grad=True)
+        for d in torch.tensor([[[2, 0, 1], [1, 1, 0]], [[1, 3, 2], [0, 0, 4]]]):
+            (got,) = torch.autograd.grad(model(x, d).sum(), x)
+            torch.testing.assert_close(got, (2 * x).sin() * d[..., None])
+    """)
+
+
+@EACH
+def test_export_save_and_load(case):
+    program = torch.export.export(Module(case), (torch.tensor(X), torch.tensor(DURATIONS[0])))
+    stored = io.BytesIO()
+    torch.export.save(program, stored)
+    assert_as_eager(torch.export.load(stored).module(), case)
+
+
+def test_export_with_dynamic_sizes():
+    def fn(x, d):
+        return [xops.strided_slice(xops.expand(x, d, max_len=2 * x.shape[1]), [1], [1], [99], [2])]
+
+    sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    example = (torch.tensor(X), torch.tensor(DURATIONS[0]))
+    program = torch.export.export(Module(fn), example, dynamic_shapes=(sizes, sizes))
+    assert_as_eager(program.module(), fn, X.repeat(20, 1), [DURATIONS[0].repeat(20, 1)])
+
+
+def test_a_stored_recipe_of_version_1_still_runs():
+    args = [{"tensor": 0}, {"array": ["int8", [2], "0201"]}, {"size": 0}, None, 7, True, True]
+    recipe = {"version": 1, "op": {"op": "expand"}, "args": args}
+    frames, length = operator([torch.tensor([1, 2])], [4], json.dumps(recipe))
+    assert (frames.tolist(), length.item()) == ([1, 1, 2, 7], 3)
+    with pytest.raises(ValueError, match="newer xops"):
+        operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 2}))
+
+
+@pytest.mark.parametrize("max_len", [None, 4])
+def test_opcheck(max_len):
+    x, d = torch.tensor(X, requires_grad=True), torch.tensor(DURATIONS[0])
+    report = torch.library.opcheck(operator, encode(EXPAND, (x, d, max_len, None, 0, True, True)))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@EACH
+def test_func_transforms(case):
+    x, d = torch.tensor(X), torch.tensor(DURATIONS[1])
+    gradient = outcome(case, DURATIONS[1])[-1]
+
+    def total(x):
+        return loss(case(x, d))
+
+    assert_close(torch.func.grad(total)(x), gradient.numpy())
+    assert_close(torch.func.jvp(total, (x,), (x,))[1], (gradient * x).sum().numpy(), 1e-4)
+    assert_close(torch.func.vmap(torch.func.grad(total))(torch.stack([2 * x, x]))[1], gradient.numpy())
+
+
+def test_vmap_refuses_lengths_that_differ():
+    with pytest.raises(ValueError, match="max_len"):
+        torch.func.vmap(xops.expand)(torch.tensor(X), torch.tensor(DURATIONS[0]))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: xops.expand(x, [2, 0, 1]) ** 2,
+        lambda x: xops.pool_by_duration(x, [2, 1]) ** 2,
+        lambda x: xops.gaussian_expand(x, x.abs() + 0.3, max_len=2),
+    ],
+)
+def test_first_and_second_order_gradcheck(fn):
+    x = torch.tensor([0.3, -1.2, 0.8], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(fn, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(fn, x)
+
+
+def test_autocast_keeps_the_dtype_and_the_gradient():
+    layer, d = torch.nn.Linear(4, 4), torch.tensor(DURATIONS[0])
+    with torch.autocast("cpu", torch.bfloat16):
+        results = fixed_length(layer(torch.tensor(X)), d)
+    assert results[1].dtype == torch.bfloat16
+    results[1].float().sum().backward()
+    assert layer.bias.grad.tolist() == [9] * 4
+
+
+def test_inputs_may_be_overwritten_before_backward():
+    x, d = torch.ones(2, requires_grad=True), torch.tensor([3, 1])
+    hidden = x * 2
+    frames, soft = xops.expand(hidden, d), xops.gaussian_expand(hidden, d)
+    d.zero_(), hidden.zero_(), frames.mul_(2)
+    (frames.sum() + 0 * soft.sum()).backward()
+    assert x.grad.tolist() == [12, 4]
+
+
+def test_a_compiled_sampler_draws_afresh():
+    sample = torch.compile(lambda x: xops.categorical(logits=x), fullgraph=True, backend="aot_eager")
+    logits = torch.zeros(8, 1000)
+    torch.manual_seed(0)
+    first, second = sample(logits), sample(logits)
+    torch.manual_seed(0)
+    assert sample(logits).tolist() == first.tolist() != second.tolist()
+
+
+def test_a_compiled_graph_still_checks():
+    compiled = torch.compile(xops.expand, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match=r"durations\[1\] is -1"):
+        compiled(torch.ones(2), torch.tensor([1, -1]))
+
+
+def test_meta_and_sparse_tensors():
+    x, d = torch.empty(2, 3, 4, device="meta"), torch.empty(2, 3, dtype=torch.long, device="meta")
+    assert xops.expand(x, d, max_len=7).shape == (2, 7, 4)
+    with pytest.raises(TypeError, match="to_dense"):
+        xops.select(torch.eye(2).to_sparse(), 0, 0)

@@ -1,0 +1,104 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import native
+from harness.native import tensor
+from support import assert_close, assert_same, compiles, gradients
+
+from xops import interop
+
+X = np.arange(6, dtype="f4").reshape(2, 3)
+
+
+def test_nests_static_leaves_and_several_results(framework, route):
+    @interop.wrap
+    def fn(batch, *, mode):
+        picked = batch["x"][:, batch["ids"]]
+        return {"picked": picked, "rest": (picked.sum(1) if mode == "sum" else None, mode)}
+
+    batch = {"x": tensor(framework, X), "ids": np.array([2, 0], "i4")}
+    got = fn(batch, mode="sum")
+    assert_same(got["picked"], X[:, [2, 0]], framework)
+    assert_same(got["rest"][0], X[:, [2, 0]].sum(1), framework)
+    assert fn(batch, mode="none")["rest"] == (None, "none")
+
+
+def test_the_first_tensor_that_is_not_numpys_leads(source, target):
+    got = interop.wrap(lambda a, b, c: a + b + c)(X, tensor(source, X), tensor(target, X))
+    assert_same(got, 3 * X, target if source == "numpy" else source)
+
+
+def test_wide_data_is_not_narrowed(framework, route):
+    wide = np.array([2**40 + 1])
+    assert_same(interop.wrap(lambda x: x + 1)(tensor(framework, wide)), wide + 1, framework)
+
+
+def test_float32_stays_float32_beside_new_arrays(differentiable):
+    fn = interop.wrap(lambda x: x * jnp.ones(3))
+    assert_same(fn(tensor(differentiable, X)), X)
+    assert_same(gradients(differentiable, fn, [X], X)[0], X)
+
+
+def test_gradients_of_several_inputs_beside_integers(differentiable, route):
+    fn = interop.wrap(lambda a, ids, b: (ids + 1, a[ids] * b, a.sum()))
+    ids, b = tensor(differentiable, np.array([1, 1], "i4")), np.array([2, 3, 4], "f4")
+    by_a, by_b = gradients(differentiable, lambda a, b: fn(a, ids, b)[1], [X, b], np.ones_like(X))
+    assert_close(by_a, [[0, 0, 0], 2 * b], 0)
+    assert_close(by_b, 2 * X[1], 0)
+
+
+def test_an_identity_returns_new_memory(framework, route):
+    x = tensor(framework, np.ones(64, "f4"))
+    first, second = interop.wrap(lambda x: (x, x))(x)
+    assert not interop.shares_memory(x, first)
+    assert framework in ("jax", "tensorflow") or not interop.shares_memory(first, second)
+
+
+def test_equal_static_values_of_other_types_are_told_apart():
+    fn, ids = interop.wrap(lambda x, c: x * c), np.arange(2, dtype="i4")
+    assert [fn(ids, c).dtype for c in (1, 1.0)] == [np.int32, np.float32]
+    with compiles() as seen:
+        fn(ids + 1, 1)
+    assert not seen
+
+
+def test_keys_and_closed_over_modules(framework):
+    layer = eqx.nn.Linear(3, 2, key=jax.random.key(0))
+
+    def fn(x, key):
+        return jax.vmap(layer)(x) + jax.random.normal(key, (2,))
+
+    key = jax.random.key(1)
+    assert_close(interop.wrap(fn)(tensor(framework, X), key), fn(X, key))
+    assert_close(interop.wrap(layer)(tensor(framework, X[0])), layer(X[0]))
+
+
+def test_inside_a_jax_trace():
+    assert jax.jit(jax.grad(lambda w: interop.wrap(lambda x: x * w)(jnp.float32(3))))(2.0) == 3
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="holds a set"):
+        interop.wrap(lambda x, s: x)(X, {1})
+    with pytest.raises(TypeError, match="fn is a int"):
+        interop.wrap(3)
+
+
+@pytest.mark.needs("torch")
+def test_an_equinox_model_trains_under_a_torch_optimiser():
+    torch = native.load("torch")
+    weights, static = eqx.partition(eqx.nn.MLP(2, 1, 16, 1, key=jax.random.key(0)), eqx.is_array)
+    weights = jax.tree.map(lambda w: interop.to(w, "torch", copy=True).requires_grad_(), weights)
+    forward = interop.wrap(lambda weights, x: jax.vmap(eqx.combine(weights, static))(x))
+    optimiser = torch.optim.Adam(jax.tree.leaves(weights), 0.03)
+    x = tensor("torch", np.random.default_rng(0).normal(size=(64, 2)).astype("f4"))
+    losses = []
+    for _ in range(100):
+        loss = (forward(weights, x)[:, 0] - x.prod(1)).square().mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 10

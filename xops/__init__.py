@@ -1,0 +1,55 @@
+"""Exact, fast tensor operations for NumPy, JAX, PyTorch, Paddle and TensorFlow.
+
+>>> xops.expand(np.array([10, 20, 30]), [2, 0, 1])
+array([10, 10, 30])
+"""
+
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
+
+import interop
+from interop._cache import clear_cache
+from xops import export, reference
+from xops._durations.alignment import alignment
+from xops._durations.expand import expand
+from xops._durations.gaussian import gaussian_expand
+from xops._durations.pool import pool_by_duration
+from xops._durations.scale import scale_durations
+from xops._sampling.categorical import categorical
+from xops._sampling.filtering import filter_logits
+from xops._slicing.as_strided import as_strided
+from xops._slicing.slices import select, strided_slice
+
+if _typing.TYPE_CHECKING:
+    from xops import nn
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "alignment",
+    "as_strided",
+    "categorical",
+    "clear_cache",
+    "expand",
+    "export",
+    "filter_logits",
+    "gaussian_expand",
+    "interop",
+    "nn",
+    "pool_by_duration",
+    "reference",
+    "scale_durations",
+    "select",
+    "strided_slice",
+]
+
+# As `os.path` does, so that `from xops.interop import to` works too.
+_sys.modules["xops.interop"] = interop
+
+
+def __getattr__(name: str) -> _typing.Any:
+    # Equinox is slow to import, and only `nn` needs it.
+    if name == "nn":
+        return _importlib.import_module("xops.nn")
+    raise AttributeError(f"module 'xops' has no attribute {name!r}")

@@ -1,0 +1,162 @@
+"""Checks that every op makes. A size may be symbolic, or None where a graph leaves it open."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.export import is_symbolic_dim
+
+from interop._memory import DTYPES, is_float
+from interop._op import Array, Spec
+from interop._process import memory_beside
+from interop._run import host_value
+
+INT64 = np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
+
+_KNOWN = frozenset(DTYPES.values())
+# Reading the memory limits costs 100 us, and any machine that can import JAX has this much.
+_SURELY_FITS = 1 << 28
+
+
+def is_concrete(x: Array) -> bool:
+    return not isinstance(x, Spec | jax.core.Tracer)
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A tensor as it is, and a number or a list as a NumPy array."""
+    if not isinstance(value, np.ndarray | Spec | jax.Array):
+        value = _from_literal(name, value)
+    if value.dtype not in _KNOWN:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}; expected bool, an integer, a float or a complex "
+            "type of at most 64 bits a number. Cast it first."
+        )
+    return value
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [x for v in value for x in _leaves(v)] if isinstance(value, list | tuple) else [value]
+
+
+def _from_literal(name: str, value: Any) -> Array:
+    if is_symbolic_size(value):
+        return Spec((), INT64)
+    if not isinstance(value, list | tuple | range | int | float | complex | np.generic):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; expected a tensor, a number or a list of numbers."
+        )
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jax.numpy.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of unequal length; pad them to one length.") from None
+    if array.dtype != object:
+        return array
+    leaves = _leaves(value)
+    if all(isinstance(leaf, int | float) for leaf in leaves):
+        raise ValueError(f"{name} holds an integer beyond 64 bits; expected a smaller one.")
+    if any(isinstance(leaf, Spec) or is_symbolic_size(leaf) for leaf in leaves):
+        return Spec(array.shape, next((x.dtype for x in leaves if isinstance(x, Spec)), INT64))
+    return array
+
+
+def is_symbolic_size(value: Any) -> bool:
+    """Whether `value` is a compiler's size. To read it as an int would fix it for good."""
+    return hasattr(value, "node") or is_symbolic_dim(value)
+
+
+def integer(name: str, value: Any) -> Any:
+    """`value` as an int, or a symbolic size as it is, or None for a tensor of a graph."""
+    if type(value) is int or is_symbolic_size(value):
+        return value
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is traced; expected a concrete integer, since it sets a shape. "
+            "Under jit, make it static."
+        )
+    value = host_value(value)
+    if getattr(value, "shape", None) in ((), (1,)) and value.dtype.kind in "iu":
+        return None if isinstance(value, Spec) else int(value.item())
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} is {value!r}; expected an integer.")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an integer.") from None
+
+
+def count(name: str, value: Any) -> Any:
+    number = integer(name, value)
+    if type(number) is int and number < 0:
+        raise ValueError(f"{name} is {number}; expected 0 or more.")
+    return number
+
+
+def axis_of(name: str, value: Any, ndim: int) -> int:
+    axis = value if type(value) is int else integer(name, value)
+    if axis is None:
+        raise TypeError(f"{name} is a tensor of a graph; expected a Python integer.")
+    if not -ndim <= axis < ndim:
+        expected = f"one from {-ndim} to {ndim - 1}" if ndim else "a tensor with at least one axis"
+        raise IndexError(f"{name} is {axis} for a tensor of {ndim} axes; expected {expected}.")
+    return int(axis) % ndim
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, options))}.")
+    return value
+
+
+def differ(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two shapes are known to differ. What a graph leaves open is checked when it runs."""
+    if len(a) != len(b):
+        return True
+    for m, n in zip(a, b, strict=True):
+        if (type(m) is int or is_symbolic_dim(m)) and (type(n) is int or is_symbolic_dim(n)):
+            if m != n:
+                return True
+    return False
+
+
+def require_real(name: str, x: Array) -> None:
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name} has dtype {x.dtype}; expected real numbers. Take the real part.")
+
+
+def require_float(name: str, x: Array) -> None:
+    if not is_float(x.dtype):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected real floats. Cast it to float32.")
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype == np.float64 else FLOAT32
+
+
+def refuse_oversize(shape: Sequence[Any], itemsize: int, beside: Array, remedy: str) -> None:
+    """Raises before a result of this size would be allocated on the device of `beside`."""
+    if not all(type(size) is int for size in shape):
+        return
+    nbytes = math.prod(shape) * itemsize
+    # NumPy and XLA multiply the other sizes of an empty array too.
+    if math.prod(size or 1 for size in shape) * itemsize >= 1 << 63:
+        raise ValueError(f"A result of shape {tuple(shape)} is too large to index. {remedy}")
+    memory = memory_beside(beside) if nbytes > _SURELY_FITS else None
+    if memory is not None and nbytes > memory:
+        raise MemoryError(
+            f"A result of shape {tuple(shape)} needs {nbytes / 2**30:,.1f} GiB, and the device "
+            f"has {memory / 2**30:,.1f}. {remedy}"
+        )
+
+
+def first_where(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def place(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name

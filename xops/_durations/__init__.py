@@ -1,0 +1,1 @@
+"""The duration ops: their checks, their plans and their shortcuts for host memory."""

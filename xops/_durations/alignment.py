@@ -1,0 +1,73 @@
+"""`alignment`: which token each frame belongs to, as a matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from interop._op import Array, Call, Op, Spec, Tensor, publish
+from interop._run import apply
+from interop._spelling import dtype_name
+from xops import _arguments
+from xops._durations import arguments, tables
+from xops._kernels import durations as kernels
+
+
+def alignment(
+    durations: Tensor, *, max_len: int | None = None, dtype: Any = None, check: bool = True
+) -> Tensor:
+    """The 0/1 matrix `M` of shape `(*batch, L, T)` for which `M @ encodings` is `expand`.
+
+    >>> xops.alignment([2, 0, 1])
+    array([[1., 0., 0.],
+           [1., 0., 0.],
+           [0., 0., 1.]], dtype=float32)
+
+    `dtype` takes any framework's spelling, and is float32 by default. `max_len` and `check` are
+    as in `expand`.
+    """
+    name = "float32" if dtype is None else dtype_name(dtype)
+    return apply(ALIGNMENT, durations, max_len, name, check)[0]
+
+
+def _shape(durations: Array, length: Any, dtype: np.dtype) -> tuple[Any, ...]:
+    matrix = (*durations.shape[:-1], length, durations.shape[-1])
+    _arguments.refuse_oversize(matrix, dtype.itemsize, durations, arguments.REMEDY)
+    _arguments.refuse_oversize(matrix[:-1], 12, durations, arguments.REMEDY)
+    return matrix
+
+
+def _plan(durations: Any, max_len: Any, dtype: str, check: Any) -> Call:
+    durations = arguments.durations_array(durations)
+    length = arguments.frame_count(durations, max_len, check)
+    _shape(durations, length, np.dtype(dtype))
+    follows = (*range(durations.ndim - 1), None, None)
+    static = (length, np.dtype(dtype))
+    return Call(kernels.alignment, (arguments.for_kernel(durations),), static, follows=follows)
+
+
+def _results(durations: Any, max_len: Any, dtype: str, check: Any) -> list[Spec]:
+    durations = arguments.durations_array(durations)
+    length = arguments.graph_length(durations, max_len, check)
+    return [Spec(_shape(durations, length, np.dtype(dtype)), np.dtype(dtype))]
+
+
+def _on_host(durations: Any, max_len: Any, dtype: str, check: Any) -> list[np.ndarray] | None:
+    durations = arguments.durations_array(durations)
+    if not durations.size:
+        return None
+    runs = tables.Runs(arguments.host_counts(durations, check), arguments.fixed_length(max_len))
+    if not runs.frames or max(runs.frames, 256) * runs.tokens >= tables.MOST_ROWS:
+        return None
+    return [tables.one_hot(runs, np.dtype(dtype), _shape(durations, runs.length, np.dtype(dtype)))]
+
+
+ALIGNMENT = publish(
+    Op(
+        "alignment",
+        _plan,
+        _results,
+        wrt=lambda *args: (),
+        host=_on_host,
+        sound=lambda results, *args: arguments.soundness(args[0], args[-1]),
+    )
+)

@@ -1,0 +1,138 @@
+"""`expand`: the length regulator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from interop._memory import aligned_copy
+from interop._op import Array, Call, Op, Spec, Tensor, publish
+from interop._run import apply
+from xops import _arguments
+from xops._durations import arguments, padding, tables
+from xops._kernels import durations as kernels
+from xops.export._standard_ops import portable
+
+
+def expand(
+    encodings: Tensor,
+    durations: Tensor,
+    *,
+    max_len: int | None = None,
+    axis: int | None = None,
+    pad_value: Any = 0,
+    return_lengths: bool = False,
+    check: bool = True,
+) -> Any:
+    """Repeats token `t` `durations[..., t]` times: `(B, T, C), (B, T) -> (B, L, C)`.
+
+    >>> xops.expand(np.array([[1, 2, 3], [4, 5, 6]]), [[2, 0, 1], [1, 1, 0]])
+    array([[1, 1, 3],
+           [4, 5, 0]])
+
+    Args:
+        encodings: Starts with the batch axes of `durations`, and may have any further axes.
+        durations: `(*batch, T)` integers or whole floats, none negative.
+        max_len: The length to pad or cut to. By default the longest row's; required under jit.
+        axis: The token axis. By default the one after the batch axes; -1 serves `(B, C, T)`.
+        pad_value: What follows a short row.
+        return_lengths: Whether to return `(frames, lengths)`, with the lengths capped at `L`.
+        check: If False, or if the durations are traced, fractions are cut and negatives are 0.
+    """
+    results = apply(EXPAND, encodings, durations, max_len, axis, pad_value, return_lengths, check)
+    return (results[0], results[1]) if return_lengths else results[0]
+
+
+def _read(encodings: Any, durations: Any, axis: Any) -> tuple[Array, Array, int]:
+    encodings = _arguments.as_array("encodings", encodings)
+    durations = arguments.durations_array(durations)
+    axis = arguments.sequence_axis("encodings", encodings, durations, axis, tokens=True)
+    return encodings, durations, axis
+
+
+def _plan(
+    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
+) -> Call:
+    encodings, durations, axis = _read(encodings, durations, axis)
+    pad = arguments.element("pad_value", pad, encodings.dtype)
+    length = arguments.frame_count(durations, max_len, check)
+    arguments.refuse_long(encodings, durations, axis, length)
+    return Call(
+        kernels.expand,
+        (encodings, arguments.for_kernel(durations), pad),
+        (length, axis, bool(lengths)),
+        follows=arguments.batch_follows(encodings.ndim, axis),
+    )
+
+
+def _results(
+    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
+) -> list[Spec]:
+    encodings, durations, axis = _read(encodings, durations, axis)
+    length = arguments.graph_length(durations, max_len, check)
+    frames = Spec(arguments.resized(encodings.shape, axis, length), encodings.dtype)
+    return [frames, Spec(durations.shape[:-1], _arguments.INT64)] if lengths else [frames]
+
+
+def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int, pad: Any) -> list[Any]:
+    batch = counts.ndim - 1
+    tokens = padding.size_class(counts.shape[-1], padding.OCTAVES, least=16)
+    return [
+        padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
+        padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens)),
+        *(padding.size_class(length, least=16), axis, pad, False, False),
+    ]
+
+
+def _on_host(
+    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
+) -> list[np.ndarray] | None:
+    encodings, durations, axis = _read(encodings, durations, axis)
+    if not encodings.size:
+        return None
+    counts = arguments.host_counts(durations, check)
+    runs = tables.Runs(counts, arguments.fixed_length(max_len))
+    if not 0 < runs.frames < tables.MOST_ROWS:
+        return None
+    shape = arguments.refuse_long(encodings, counts, axis, runs.length)
+    if axis != counts.ndim - 1:
+        padded = _padded(encodings, counts, axis, runs.length, pad)
+        frames = padding.run_padded(EXPAND, padded, shape)
+    else:
+        zero = type(pad) is int and pad == 0
+        fill = None if zero else arguments.element("pad_value", pad, encodings.dtype)
+        frames = tables.repeat(encodings, runs, fill, shape)
+    return [frames, aligned_copy(runs.lengths.reshape(counts.shape[:-1]))] if lengths else [frames]
+
+
+def _host_gradient(
+    wanted: Sequence[int], cotangents: Sequence[np.ndarray], *args: Any
+) -> list[np.ndarray] | None:
+    encodings, durations, axis = _read(args[0], args[1], args[3])
+    (frames,) = cotangents
+    if tuple(wanted) != (0,) or not frames.size or 0 in encodings.shape:
+        return None
+    counts = arguments.host_counts(durations, check=False)
+    if axis != counts.ndim - 1:
+        padded = _padded(encodings, counts, axis, frames.shape[axis], 0)
+        return padding.padded_gradients(EXPAND, padded, wanted, frames, args)
+    runs = tables.Runs(counts, frames.shape[axis])
+    if runs.frames >= tables.MOST_ROWS:
+        return None
+    return [tables.add_up(frames, runs, None, False, encodings.shape)]
+
+
+EXPAND: Op = publish(
+    Op(
+        "expand",
+        _plan,
+        _results,
+        wrt=lambda *args: (0, 4),
+        linear=True,
+        indices=(1,),
+        host=_on_host,
+        host_vjp=_host_gradient,
+        sound=lambda results, *args: arguments.soundness(args[1], args[-1]),
+        portable=portable("expand"),
+    )
+)

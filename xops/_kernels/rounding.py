@@ -1,0 +1,47 @@
+"""From fractional durations to whole ones."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xops._kernels import wide
+from xops._kernels.common import index_dtype
+
+# The largest float32 that int32 holds.
+_LONGEST = 2.0**31 - 128
+
+
+def usable(x: Array) -> Array:
+    """Negatives and NaN as 0."""
+    return jnp.where(x > 0, jnp.minimum(x, _LONGEST), 0)
+
+
+def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:
+    """`rounding` of the exact running sum's nearest float, as uint32: the same on any device."""
+    whole, fraction = wide.running_sum(wide.from_float(x))
+    base = whole.astype(x.dtype)
+    return whole + (rounding(base + fraction.astype(x.dtype) / wide.WORD) - base).astype(jnp.uint32)
+
+
+def scale(durations: Array, factor: Array, minimum: Array, rounding: str) -> tuple[Array]:
+    durations, factor = (lax.stop_gradient(x.astype(jnp.float32)) for x in (durations, factor))
+    if 0 < factor.ndim < durations.ndim:
+        factor = factor[..., None]
+    scaled = jnp.where(factor > 0, usable(durations * factor), 0)
+    if rounding == "cumulative":
+        counts = jnp.diff(rounded_running_sum(scaled, jnp.round), prepend=jnp.uint32(0))
+    elif rounding == "half_up":
+        counts = jnp.floor(scaled + 0.5)
+    else:
+        counts = jnp.ceil(scaled) if rounding == "ceil" else jnp.round(scaled)
+    counts = counts.astype(index_dtype())
+    return (jnp.where(durations > 0, jnp.maximum(counts, minimum.astype(counts.dtype)), counts),)
+
+
+def scales_cleanly(durations: Array, factor: Array, minimum: Array) -> tuple[Array]:
+    durations, factor = durations.astype(jnp.float32), factor.astype(jnp.float32)
+    if 0 < factor.ndim < durations.ndim:
+        factor = factor[..., None]
+    fine = (durations >= 0) & (factor >= 0) & (durations * factor < 2.0**31)
+    return (jnp.all(fine) & (minimum >= 0),)

@@ -1,0 +1,1 @@
+"""The sampling ops: their checks and their plans."""

@@ -1,0 +1,1 @@
+"""The slicing ops: one reading of their bounds, for kernels, views and export alike."""

@@ -1,0 +1,104 @@
+"""`as_strided`: any pattern of steps over a tensor's elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from interop._memory import address_of, aligned_copy, array_at, extent
+from interop._op import Call, Op, Spec, Tensor, publish
+from interop._run import apply
+from xops import _arguments
+from xops._kernels import slicing as kernels
+from xops._slicing import bounds, host, views
+
+_REMEDY = "Ask for a smaller shape."
+_MOST_AXES = 32
+
+
+def as_strided(
+    x: Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+    *,
+    copy: bool | None = True,
+) -> Tensor:
+    """Element `i` of the result is element `offset + i @ strides` of `x` in row-major order.
+
+    >>> xops.as_strided(np.arange(5), (3, 3), (1, 1))
+    array([[0, 1, 2],
+           [1, 2, 3],
+           [2, 3, 4]])
+
+    Strides may be zero, negative or overlapping, and gradients add up where they overlap.
+    Reaching outside `x` is a `ValueError`. `copy` is as in `strided_slice`; only a contiguous
+    `x` has such a view.
+    """
+    adapter = None if copy is True else views.viewer(x, copy)
+    if adapter is not None:
+        pattern = _read(x.shape, shape, strides, offset) if adapter.MUTABLE else ((), (), 0)
+        view = adapter.strided_view(x, *pattern)
+        if views.granted(view, copy):
+            return view
+    return apply(AS_STRIDED, x, shape, strides, offset)[0]
+
+
+def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tuple[Any, Any, Any]:
+    """The pattern, known to stay inside `x`. A stride that is never taken becomes 0."""
+    shape = tuple([_arguments.integer("shape", n) for n in bounds.entries("shape", shape)])
+    strides = tuple([_arguments.integer("strides", n) for n in bounds.entries("strides", strides)])
+    offset = _arguments.integer("offset", offset)
+    if len(shape) != len(strides) or len(shape) > _MOST_AXES:
+        raise ValueError(
+            f"shape has {len(shape)} entries and strides {len(strides)}; expected one of each for "
+            f"every axis, and at most {_MOST_AXES}."
+        )
+    if not all(type(n) is int for n in (*shape, *strides, offset)):
+        return shape, strides, offset
+    if any(n < 0 for n in shape):
+        raise ValueError(f"shape is {shape}; expected sizes of 0 or more.")
+    if math.prod([n or 1 for n in shape]) >= 1 << 59:
+        raise ValueError(f"shape is {shape}, too large to index. {_REMEDY}")
+    if 0 in shape:
+        return shape, (0,) * len(shape), 0
+    low, high = extent(shape, strides)
+    size = math.prod(x_shape) if all(type(n) is int for n in x_shape) else offset + high + 1
+    if offset + low < 0 or offset + high >= size:
+        raise ValueError(
+            f"shape {shape}, strides {strides} and offset {offset} reach elements {offset + low} "
+            f"to {offset + high}; expected them within the {size} of x. They count elements, "
+            "not bytes."
+        )
+    return shape, tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]), offset
+
+
+def _plan(x: Any, *pattern: Any) -> Call:
+    x = _arguments.as_array("x", x)
+    shape, strides, offset = _read(x.shape, *pattern)
+    if not all(type(n) is int for n in x.shape):
+        raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
+    _arguments.refuse_oversize(shape, x.dtype.itemsize, x, _REMEDY)
+    low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
+    return Call(kernels.strided, (x, low), (shape, strides), follows=(None,) * len(shape))
+
+
+def _results(x: Any, *pattern: Any) -> list[Spec]:
+    x = _arguments.as_array("x", x)
+    return [Spec(_read(x.shape, *pattern)[0], x.dtype)]
+
+
+def _on_host(x: Any, *pattern: Any) -> list[np.ndarray] | None:
+    x = _arguments.as_array("x", x)
+    shape, strides, offset = _read(x.shape, *pattern)
+    if 0 in shape:
+        return None
+    size = x.itemsize
+    _arguments.refuse_oversize(shape, size, x, _REMEDY)
+    x = host.in_whole_elements(x) if x.flags.c_contiguous else aligned_copy(x)
+    part = array_at(address_of(x) + offset * size, shape, x.dtype, x, [s * size for s in strides])
+    return [host.copy_of(x, part)]
+
+
+AS_STRIDED = publish(Op("as_strided", _plan, _results, linear=True, host=_on_host))

@@ -1,0 +1,126 @@
+"""Python's meaning of slices and indices, as a start, a size and a stride for each axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from interop._op import Spec
+from interop._run import host_value
+from xops._arguments import axis_of, integer, is_concrete
+
+Bounds = tuple[Any, Any, Any]
+"""Start, end and stride as Python's `slice` takes them."""
+
+Span = tuple[Any, Any, Any]
+"""Start, size and stride, all in range. With fewer than two elements, the stride is 1."""
+
+# Beyond any size, and still safe to add to in a compiler's int64.
+_FAR = 1 << 62
+
+
+def entries(name: str, values: Any) -> Sequence[Any]:
+    """A list, or the elements of a vector of any framework."""
+    if isinstance(values, (list, tuple, range)):
+        return values
+    values = host_value(values) if is_concrete(values) else values
+    if getattr(values, "ndim", None) != 1:
+        raise TypeError(f"{name} is {values!r}; expected a list of integers.")
+    if isinstance(values, Spec):
+        return [Spec((), values.dtype)] * values.shape[0]
+    return list(values)
+
+
+def _bound(name: str, value: Any) -> Any:
+    if type(value) is not int:
+        if value is None:
+            return None
+        number = integer(name, value)
+        if type(number) is not int:
+            return value
+        value = number
+    return _FAR if value > _FAR else -_FAR if value < -_FAR else value
+
+
+def read_bounds(ndim: int, axes: Any, starts: Any, ends: Any, strides: Any) -> dict[int, Bounds]:
+    """The bounds of each axis that is named."""
+    axes, starts, ends = entries("axes", axes), entries("starts", starts), entries("ends", ends)
+    strides = (1,) * len(axes) if strides is None else entries("strides", strides)
+    if not len(axes) == len(starts) == len(ends) == len(strides):
+        raise ValueError(
+            f"axes, starts, ends and strides have {len(axes)}, {len(starts)}, {len(ends)} and "
+            f"{len(strides)} entries; expected one of each for every axis."
+        )
+    found = {}
+    for i in range(len(axes)):
+        axis, stride = axis_of("axes", axes[i], ndim), _bound("strides", strides[i])
+        if axis in found:
+            raise ValueError(f"axes names axis {axis} twice; expected each axis at most once.")
+        if type(stride) is int and stride == 0:
+            raise ValueError(f"strides[{i}] is 0; expected a step. To repeat, use as_strided.")
+        found[axis] = (
+            _bound("starts", starts[i]),
+            _bound("ends", ends[i]),
+            1 if stride is None else stride,
+        )
+    return found
+
+
+def _larger(a: Any, b: Any) -> Any:
+    if type(a) is int and type(b) is int:
+        return max(a, b)
+    # A comparison would tie a compiled graph to one side of it.
+    return (a + b + abs(a - b)) // 2
+
+
+def _clamp(bound: Any, default: Any, dim: Any, low: int) -> Any:
+    if bound is None:
+        return default
+    return _larger(bound + dim, low) if bound < 0 else -_larger(-bound, -dim - low)
+
+
+def span(dim: Any, bounds: Bounds) -> Span:
+    start, end, stride = bounds
+    if stride > 0:
+        start, end = _clamp(start, 0, dim, 0), _clamp(end, dim, dim, 0)
+    else:
+        start, end = _clamp(start, dim - 1, dim, -1), _clamp(end, -1, dim, -1)
+    size = _larger(-((start - end) // stride), 0)
+    if type(size) is int and size < 2:
+        return start * size, size, 1
+    return start, size, stride
+
+
+def sliced_shape(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[Any, ...]:
+    sizes = list(shape)
+    for axis, bounds in found.items():
+        known = shape[axis] is not None and not any(isinstance(b, Spec) for b in bounds)
+        sizes[axis] = span(shape[axis], bounds)[1] if known else None
+    return tuple(sizes)
+
+
+def as_index(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[slice, ...]:
+    """An index that every framework reads alike."""
+    index = [slice(None)] * (max(found) + 1 if found else 0)
+    for axis, bounds in found.items():
+        start, size, stride = span(shape[axis], bounds)
+        end = start + (size - 1) * stride + (1 if stride > 0 else -1)
+        index[axis] = slice(start, None if stride < 0 and end < 0 else end, stride)
+    return tuple(index)
+
+
+def position(dim: Any, axis: int, index: Any) -> Any:
+    """A concrete index, counted from the front."""
+    if type(index) is not int:
+        index = integer("index", index)
+    if type(dim) is not int or type(index) is not int:
+        return index
+    if not -dim <= index < dim:
+        expected = f"one from {-dim} to {dim - 1}" if dim else "an axis that is not empty"
+        raise IndexError(f"index is {index} on axis {axis} of size {dim}; expected {expected}.")
+    return index + dim if index < 0 else index
+
+
+def offsets(values: Any, largest: Any) -> np.ndarray:
+    """Positions as an array, which is an argument of the kernel and so needs no new program."""
+    return np.array(values, np.int64 if type(largest) is int and largest >= 1 << 31 else np.int32)

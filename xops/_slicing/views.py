@@ -1,0 +1,29 @@
+"""The `copy` argument: a view, a copy, or a view where there is one."""
+
+from typing import Any
+
+import numpy as np
+
+from interop._frameworks import Adapter, adapter_of
+from interop._op import Tensor
+
+NO_MEMORY = "a list has no memory to share"
+
+
+def viewer(x: Tensor, copy: Any) -> Adapter | None:
+    """The adapter to ask for a view, if one is wanted."""
+    if copy is not None and not isinstance(copy, (bool, np.bool_)):
+        raise TypeError(f"copy is {copy!r}; expected True, False or None.")
+    adapter = None if copy else adapter_of(x)
+    if adapter is None and not copy:
+        granted(NO_MEMORY, copy)
+    return adapter
+
+
+def granted(view: Tensor | str, copy: bool | None) -> bool:
+    """Whether an adapter gave a view. Raises if it gave a reason, and only a view would do."""
+    if not isinstance(view, str):
+        return True
+    if copy is None:
+        return False
+    raise ValueError(f"copy is False, but {view}. Pass copy=None for a view where there is one.")

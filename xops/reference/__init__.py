@@ -1,0 +1,27 @@
+"""The ops in slow, obvious NumPy: the same signatures and meanings, and no code in common.
+
+Draws follow the same distribution as xops's, but not the same random stream.
+"""
+
+from xops.reference._durations import (
+    alignment,
+    expand,
+    gaussian_expand,
+    pool_by_duration,
+    scale_durations,
+)
+from xops.reference._sampling import categorical, filter_logits
+from xops.reference._slicing import as_strided, select, strided_slice
+
+__all__ = [
+    "alignment",
+    "as_strided",
+    "categorical",
+    "expand",
+    "filter_logits",
+    "gaussian_expand",
+    "pool_by_duration",
+    "scale_durations",
+    "select",
+    "strided_slice",
+]

@@ -1,0 +1,157 @@
+"""The duration ops, one row and one token at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def _spans(durations: ArrayLike, check: bool, whole: bool = True) -> np.ndarray:
+    values = np.asarray(durations).astype(np.float64)
+    if not values.ndim:
+        raise ValueError("durations is a scalar; expected shape (*batch, T).")
+    if check and not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError("durations must be finite and not negative.")
+    if check and whole and (values % 1).any():
+        raise ValueError("durations must be whole. Round them with scale_durations.")
+    values = np.where(values > 0, np.minimum(values, 2.0**31), 0)
+    return values.astype(np.int64) if whole else values
+
+
+def _sequence_first(
+    data: ArrayLike, durations: np.ndarray, axis: int | None, tokens: bool = True
+) -> tuple[np.ndarray, int, int]:
+    """`data` with its token or frame axis just after the batch axes; where that is, and was."""
+    batch = durations.ndim - 1
+    array = np.asarray(data)
+    source = batch if axis is None else axis
+    array = np.moveaxis(array.astype(array.dtype.newbyteorder("=")), source, batch)
+    if array.shape[: batch + tokens] != durations.shape[: batch + tokens]:
+        raise ValueError(f"Shape {np.shape(data)} does not match durations, {durations.shape}.")
+    return array, batch, source
+
+
+def _length(totals: np.ndarray, max_len: int | None) -> int:
+    length = int(totals.max(initial=0)) if max_len is None else max_len
+    if not 0 <= length < 2**31:
+        raise ValueError(f"The length is {length}; expected 0 or more, and under 2**31.")
+    return length
+
+
+def expand(
+    encodings: ArrayLike,
+    durations: ArrayLike,
+    *,
+    max_len: int | None = None,
+    axis: int | None = None,
+    pad_value: Any = 0,
+    return_lengths: bool = False,
+    check: bool = True,
+) -> Any:
+    counts = _spans(durations, check)
+    x, batch, axis = _sequence_first(encodings, counts, axis)
+    length = _length(counts.sum(-1), max_len)
+    frames = np.full((*x.shape[:batch], length, *x.shape[batch + 1 :]), pad_value, x.dtype)
+    for row in np.ndindex(x.shape[:batch]):
+        start = 0
+        for token, count in enumerate(counts[row]):
+            frames[row][start : start + count] = x[row][token : token + 1]
+            start += count
+    frames = np.moveaxis(frames, batch, axis).copy()
+    return (frames, np.asarray(np.minimum(counts.sum(-1), length))) if return_lengths else frames
+
+
+def scale_durations(
+    durations: ArrayLike,
+    scale: Any = 1.0,
+    *,
+    rounding: str = "half_even",
+    min_duration: int = 0,
+    check: bool = True,
+) -> np.ndarray:
+    values = _spans(durations, check, whole=False).astype(np.float32)
+    factor = np.asarray(scale).astype(np.float32)
+    if check and not (np.isfinite(factor) & (factor >= 0)).all():
+        raise ValueError("scale must be finite and not negative.")
+    if 0 < factor.ndim < values.ndim:
+        factor = factor[..., None]
+    scaled = values * np.where(factor > 0, factor, np.float32(0))
+    if rounding == "half_even":
+        counts = np.rint(scaled)
+    elif rounding == "half_up":
+        counts = np.floor(scaled + np.float32(0.5))
+    elif rounding == "ceil":
+        counts = np.ceil(scaled)
+    elif rounding == "cumulative":
+        ends = np.rint(scaled.cumsum(-1, np.float64).astype(np.float32))
+        counts = np.diff(ends.astype(np.int64), prepend=0)
+    else:
+        raise ValueError(f"rounding is {rounding!r}; expected one of the four that xops has.")
+    return np.where(values > 0, np.maximum(counts, min_duration), counts).astype(np.int64)
+
+
+def alignment(
+    durations: ArrayLike, *, max_len: int | None = None, dtype: Any = None, check: bool = True
+) -> np.ndarray:
+    shape = np.shape(durations)
+    identity = np.eye(shape[-1], dtype=np.float32 if dtype is None else dtype)
+    return expand(np.broadcast_to(identity, (*shape, shape[-1])), durations, max_len=max_len, check=check)
+
+
+def pool_by_duration(
+    frames: ArrayLike,
+    durations: ArrayLike,
+    *,
+    axis: int | None = None,
+    reduce: str = "mean",
+    ignore: Any = None,
+    check: bool = True,
+) -> np.ndarray:
+    if reduce not in ("mean", "sum"):
+        raise ValueError(f"reduce is {reduce!r}; expected 'mean' or 'sum'.")
+    counts = _spans(durations, check)
+    x, batch, axis = _sequence_first(frames, counts, axis, tokens=False)
+    exact = x.dtype if x.dtype.kind in "iu" else complex if x.dtype.kind == "c" else float
+    pooled = np.zeros((*counts.shape, *x.shape[batch + 1 :]), exact)
+    for row in np.ndindex(x.shape[:batch]):
+        start = 0
+        for token, count in enumerate(counts[row]):
+            part = x[row][start : start + count].astype(exact)
+            start += count
+            kept = np.ones(part.shape, bool)
+            if ignore is not None:
+                unwanted = np.asarray(ignore).astype(x.dtype).astype(exact)
+                kept = ~np.isnan(part) if np.isnan(unwanted) else part != unwanted
+            total = part.sum(0, exact, where=kept)
+            pooled[row][token] = total / np.maximum(kept.sum(0), 1) if reduce == "mean" else total
+    return np.moveaxis(pooled, batch, axis).astype(x.dtype, order="C")
+
+
+def gaussian_expand(
+    encodings: ArrayLike,
+    durations: ArrayLike,
+    *,
+    delta: Any = 0.1,
+    max_len: int | None = None,
+    axis: int | None = None,
+    mask: ArrayLike | None = None,
+    check: bool = True,
+) -> np.ndarray:
+    given = np.asarray(durations)
+    if mask is not None:
+        given = np.where(mask, given, np.zeros((), given.dtype))
+    spans = _spans(given, check, whole=False)
+    real = spans > 0 if mask is None else np.asarray(mask, bool)
+    x, batch, axis = _sequence_first(encodings, spans, axis)
+    totals = spans.sum(-1) if given.dtype == np.float64 else spans.sum(-1).astype(np.float32)
+    length = _length(np.ceil(totals), max_len)
+    frames = np.zeros((*x.shape[:batch], length, *x.shape[batch + 1 :]))
+    for row in np.ndindex(x.shape[:batch]):
+        centres = (spans[row].cumsum() - spans[row] / 2)[real[row]]
+        tokens = x[row][real[row]].astype(np.float64)
+        for frame in range(min(math.ceil(totals[row]), length)):
+            energy = -delta * (frame - centres) ** 2
+            weights = np.exp(energy - energy.max())
+            frames[row][frame] = np.tensordot(weights / weights.sum(), tokens, 1)
+    return np.moveaxis(frames, batch, axis).astype(x.dtype, order="C")

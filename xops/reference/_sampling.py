@@ -1,0 +1,120 @@
+"""Filtering by a full sort, and drawing from a running sum, in float64."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Top-p and min-p count as reached within this share.
+_SLACK = 5e-7
+
+
+def _filter_row(x: np.ndarray, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> np.ndarray:
+    if not (0 <= temperature < np.inf and top_k >= 0 and 0 <= top_p <= 1 and 0 <= min_p <= 1):
+        raise ValueError("temperature and top_k must be 0 or more; top_p and min_p from 0 to 1.")
+    if not x.size or not np.isfinite(x.max()):
+        return x
+    if temperature == 0:
+        return np.where(np.arange(x.size) == x.argmax(), x, -np.inf)
+    x = x / temperature
+    if 0 < top_k < x.size:
+        x = np.where(x >= np.sort(x)[-int(top_k)], x, -np.inf)
+    if top_p < 1:
+        descending = np.sort(x)[::-1]
+        mass = np.exp(descending - x.max()).cumsum()
+        last = np.argmax(mass >= top_p * (1 - _SLACK) * mass[-1])
+        x = np.where(x >= descending[last], x, -np.inf)
+    return np.where(np.exp(x - x.max()) >= min_p * (1 - _SLACK), x, -np.inf)
+
+
+def _filtered(x: np.ndarray, *options: Any) -> np.ndarray:
+    batch = x.shape[:-1]
+    columns = [
+        np.broadcast_to(off if value is None else value, batch)
+        for value, off in zip(options, (1.0, 0, 1.0, 0.0), strict=True)
+    ]
+    result = np.empty(x.shape)
+    for row in np.ndindex(batch):
+        result[row] = _filter_row(x[row].astype(np.float64), *(float(c[row]) for c in columns))
+    return result
+
+
+def _result_type(x: np.ndarray) -> type:
+    return np.float64 if x.dtype.name == "float64" else np.float32
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+) -> np.ndarray:
+    x = np.asarray(logits)
+    return _filtered(x, temperature, top_k, top_p, min_p).astype(_result_type(x))
+
+
+def _draw_row(logp: np.ndarray, count: int, replace: bool, method: str, rng: Any) -> np.ndarray:
+    if not replace:
+        return np.argsort(-(logp + rng.gumbel(size=logp.size)), kind="stable")[:count]
+    uniform = rng.random(1 if method == "systematic" else count)
+    positions = uniform if method == "iid" else (np.arange(count) + uniform) / count
+    ends = np.exp(logp).cumsum()
+    return np.searchsorted(ends, positions * ends[-1], side="right")
+
+
+def _seeds(seed: Any, key: Any) -> np.ndarray:
+    if key is None:
+        return np.array(np.random.randint(2**63) if seed is None else seed, object)  # noqa: NPY002
+    if seed is not None:
+        raise TypeError("Both seed and key were given; expected one at most.")
+    words = np.asarray(jax.random.key_data(key)).astype(object)
+    return np.array(words[..., 0] * 2**32 + words[..., 1], object)
+
+
+def categorical(
+    *,
+    logits: ArrayLike | None = None,
+    probs: ArrayLike | None = None,
+    seed: Any = None,
+    key: Any = None,
+    step: Any = 0,
+    num_samples: int | None = None,
+    replace: bool = True,
+    method: str = "iid",
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    return_logprobs: bool = False,
+    check: bool = True,
+) -> Any:
+    if (logits is None) == (probs is None):
+        raise TypeError("categorical needs exactly one of logits and probs.")
+    if method not in ("iid", "stratified", "systematic") or not (replace or method == "iid"):
+        raise ValueError(f"method is {method!r}; expected a known one, and 'iid' for replace=False.")
+    given = np.asarray(probs if logits is None else logits)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        x = np.log(given.astype(np.float64)) if logits is None else given
+    x = _filtered(x, temperature, top_k, top_p, min_p)
+
+    batch, count = x.shape[:-1], 1 if num_samples is None else num_samples
+    seeds, steps = _seeds(seed, key), np.broadcast_to(np.array(step, object), batch)
+    samples, logprobs = np.full((*batch, count), -1), np.full((*batch, count), np.nan)
+    for place, row in enumerate(np.ndindex(batch)):
+        enough = (x[row] > -np.inf).sum() >= (1 if replace else count)
+        if not (enough and (x[row] < np.inf).all()):
+            if check:
+                raise ValueError(f"Row {row} has NaN, +inf, a negative weight or too little mass.")
+            continue
+        entropy = (seeds[row], steps[row], 0) if seeds.ndim else (seeds[()], steps[row], place)
+        rng = np.random.default_rng([int(number) % 2**64 for number in entropy])
+        logp = x[row] - x[row].max()
+        logp -= np.log(np.exp(logp).sum())
+        samples[row] = _draw_row(logp, count, replace, method, rng)
+        logprobs[row] = logp[samples[row]]
+    shape = batch if num_samples is None else (*batch, count)
+    samples, logprobs = samples.reshape(shape), logprobs.reshape(shape).astype(_result_type(given))
+    return (samples, logprobs) if return_logprobs else samples
