@@ -70,7 +70,7 @@ def to(
             return source.convert(x, goal, want, bool(sharing))
         if have not in _CROSSING:
             raise unsupported_dtype(have)
-        if "cpu" in (start, goal) and not is_general():
+        if "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and not is_general()):
             return _through_host(source, x, target, goal, want, sharing)
         return _through_dlpack(source, x, target, goal, want, sharing)
 

@@ -1,6 +1,7 @@
 """Runs a kernel through `jax.jit`: on an accelerator, on a mesh, or inside a caller's trace."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +22,13 @@ def raise_if_out_of_memory(error: Exception) -> None:
         ) from error
 
 
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A caller's strict modes are meant for the caller's own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 @bounded(MOST_PROGRAMS)
 def jitted(
     kernel: Callable[..., Any],
@@ -31,7 +39,8 @@ def jitted(
     """One jitted function for each of `shapes`, so that dropping it frees its program."""
 
     def xops_kernel(*arrays: Any) -> Any:
-        return on_mesh(lambda *given: kernel(*given, *static), arrays, follows)
+        with usual_promotion():
+            return on_mesh(lambda *given: kernel(*given, *static), arrays, follows)
 
     return jax.jit(xops_kernel)
 

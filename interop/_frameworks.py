@@ -1,11 +1,13 @@
 """Finds a tensor's adapter, and imports no framework that the caller has not imported."""
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from interop._adapters.marks import runs_while_compiling
 from interop._op import Op, Spec, Tensor
 
 NAMES = ("numpy", "jax", "torch", "paddle", "tensorflow")
@@ -81,13 +83,21 @@ class Adapter(Protocol):
 _MOST_TYPES = 512
 _PLAIN = dict.fromkeys((type(None), bool, int, float, str, list, tuple))
 BY_TYPE: dict[type, Adapter | None] = dict(_PLAIN)
+_LOADED: dict[str, Any] = {}
+
+
+@runs_while_compiling
+def _load(module: str) -> bool:
+    return importlib.import_module(module) is not None
 
 
 def adapter_named(name: str) -> Adapter:
     if name not in NAMES:
         raise ValueError(f"framework is {name!r}; expected one of {', '.join(NAMES)}.")
-    adapter: Any = importlib.import_module("interop._adapters." + name)
-    return adapter
+    if name not in _LOADED:
+        _load("interop._adapters." + name)
+        _LOADED[name] = sys.modules["interop._adapters." + name]
+    return _LOADED[name]
 
 
 def packages_of(cls: type) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from interop import _pool, _private_jax, _process
 from interop._cache import bounded
-from interop._device import MOST_PROGRAMS, raise_if_out_of_memory
+from interop._device import MOST_PROGRAMS, raise_if_out_of_memory, usual_promotion
 from interop._memory import DTYPES, WIDE, aligned_empty, array_at, unsupported_dtype
 from interop._op import Call
 
@@ -35,7 +35,7 @@ class Program:
         self, kernel: Kernel, static: tuple[Hashable, ...], signature: Signature, x64: bool
     ) -> None:
         _process.start()
-        device, self._blocking = _private_jax.host_device()
+        device = _private_jax.host_device()
         sharding = jax.sharding.SingleDeviceSharding(device)
         specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
         given = [spec for spec in specs if spec is not None]
@@ -44,7 +44,7 @@ class Program:
                 raise unsupported_dtype(spec.dtype)
         self._wide = any(spec.dtype in WIDE for spec in given)
 
-        with jax.core.eval_context(), jax.set_mesh(None), jax.enable_x64(x64):
+        with jax.core.eval_context(), jax.set_mesh(None), jax.enable_x64(x64), usual_promotion():
             body = jax.jit(lambda *arrays: kernel(*arrays, *static), inline=True)
             results = body.eval_shape(*specs)
             self._results = [(result.shape, result.dtype) for result in results]
@@ -80,9 +80,8 @@ class Program:
         try:
             with jax.enable_x64(True) if self._wide else _AS_IT_IS:
                 results = self._compiled(*arrays)
-            if not self._blocking:
-                jax.block_until_ready(results)
-            addresses = [result.unsafe_buffer_pointer() for result in results]
+            # Even a blocking client returns early if it is still copying an unaligned input.
+            addresses = [result.block_until_ready().unsafe_buffer_pointer() for result in results]
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise

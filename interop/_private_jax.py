@@ -15,17 +15,17 @@ def _blocking_cpu() -> Any:
 
 
 @functools.cache
-def host_device() -> tuple[Any, bool]:
-    """The device for host memory, and whether its calls return only when they are done.
+def host_device() -> Any:
+    """The device for host memory.
 
     JAX's own CPU client hands each call to another thread: 15 us on an idle machine and 100 us
     when the other cores are busy, as they are just after a torch op. A client of our own also
     leaves JAX's backends unstarted, so that a CPU call takes nothing on a GPU.
     """
     try:
-        return _blocking_cpu(), True
+        return _blocking_cpu()
     except (ImportError, AttributeError, TypeError):
-        return jax.local_devices(backend="cpu")[0], False
+        return jax.local_devices(backend="cpu")[0]
 
 
 def _direct_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from interop import _process
+from interop._adapters.marks import entry_point
 from interop._cache import bounded
-from interop._device import MOST_PROGRAMS, run_traced
+from interop._device import MOST_PROGRAMS, run_on_device, run_traced
 from interop._frameworks import Adapter, adapter_named, adapter_of
 from interop._memory import DTYPES, WIDE, unsupported_dtype
 from interop._nests import first_adapter
@@ -156,9 +157,11 @@ def _call(name: str, args: Any, kwargs: Any) -> Any:
     if in_graph and flat.op not in function.in_graphs:
         function.in_graphs.append(flat.op)
     if home.NAME == "jax":
-        # In the caller's own trace and mode, like any jitted function.
+        # In the caller's own trace and mode, like any jitted function, unless that would narrow.
         values = [x if isinstance(x, jax.Array) else snapshot(x) for x in tensors]
-        results: Sequence[Tensor] = run_traced(flat.op.plan(*values))
+        call = flat.op.plan(*values)
+        widens = flat.op.x64 and not any(map(home.is_symbolic, values))
+        results: Sequence[Tensor] = run_on_device(call) if widens else run_traced(call)
     else:
         results = home.apply(flat.op, tensors)
     return _rebuild(*flat.output, results)
@@ -178,6 +181,7 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function of JAX arrays.")
     function = _Function(fn)
 
+    @entry_point
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         adapter = first_adapter(args) or first_adapter(kwargs) or adapter_named("numpy")

@@ -13,8 +13,8 @@ _wrapped = xops.interop.wrap(lambda x, d: {"y": jnp.tanh(x) * d[..., None].astyp
 
 def open_length(x, d):
     frames, lengths = xops.expand(x, xops.scale_durations(d, 1.5), return_lengths=True)
-    soft = xops.gaussian_expand(x, d)
-    return [xops.pool_by_duration(frames, d), frames, soft, lengths, xops.alignment(d)]
+    soft, halved = xops.gaussian_expand(x, d), xops.strided_slice(frames, [1], [1], [99], [2])
+    return [xops.pool_by_duration(frames, d), frames, soft, lengths, xops.alignment(d), halved]
 
 
 def fixed_length(x, d):

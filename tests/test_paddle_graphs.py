@@ -21,7 +21,8 @@ def outcome(fn, durations):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_to_static(case, full_graph):
     static = paddle.jit.to_static(case, full_graph=full_graph, backend=None)
-    for d in DURATIONS:
+    # Many runs, since Paddle's threads could deadlock on one in a few.
+    for d in DURATIONS * 15:
         for got, expected in zip(outcome(static, d), outcome(case, d), strict=True):
             assert got.dtype == expected.dtype
             assert_close(got, values(expected))
@@ -66,11 +67,13 @@ def test_to_static_as_the_first_call_of_a_process(full_graph, tmp_path):
     run_code(f"import runpy; runpy.run_path({str(script)!r})")
 
 
-def test_a_second_derivative_is_right_or_refused():
+def test_a_second_derivative():
     x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
     cubes = (xops.expand(x, [2, 1]) ** 3).sum()
-    with pytest.raises(NotImplementedError, match="second"):
-        paddle.grad(cubes, x, create_graph=True)
+    (first,) = paddle.grad(cubes, x, create_graph=True)
+    assert paddle.grad(first.sum(), x)[0].tolist() == [12, 12]
+    (first,) = paddle.grad(xops.interop.wrap(lambda x: x**2)(x).square().sum(), x, create_graph=True)
+    assert paddle.grad(first.sum(), x)[0].tolist() == [12, 48]
 
 
 def test_a_strided_input_keeps_its_layout(route):

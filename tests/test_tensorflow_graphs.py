@@ -51,10 +51,10 @@ def test_jit_compile_refuses_an_open_length():
 
 def test_a_saved_model_runs_and_trains_without_xops(tmp_path):
     module = tf.Module()
-    signature = [tf.TensorSpec([None, 3, 4]), tf.TensorSpec([None, 3], tf.int64)]
+    signature = [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int64)]
     module.run = tf.function(fixed_length, input_signature=signature)
     tf.saved_model.save(module, str(tmp_path))
-    expected = outcome(fixed_length, tf.constant(X), DURATIONS[1])
+    expected = outcome(fixed_length, tf.constant(X), tf.constant(DURATIONS[1]))
     np.savez(tmp_path / "case.npz", X, DURATIONS[1], *expected)
     run_code(f"""
         import sys, numpy as np, tensorflow as tf

@@ -12,6 +12,7 @@ from harness.native import BFLOAT16, tensor, values
 from support import DTYPES, assert_close, assert_same, layouts, random_bits
 
 from interop._memory import aligned_copy
+from interop._run import general_route
 from xops import interop
 
 pytestmark = pytest.mark.filterwarnings("ignore:JAX holds this")
@@ -65,8 +66,6 @@ def test_bits_survive_on_either_route(source, target, route):
 
 
 def test_the_dlpack_route_takes_every_layout(source, target):
-    from interop._run import general_route
-
     array = np.arange(1, 61, dtype="f4").reshape(3, 4, 5)
     for x in layouts(source, array).values():
         with general_route():

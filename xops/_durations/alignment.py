@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from interop._spelling import dtype_name
@@ -12,6 +13,7 @@ from xops._durations import arguments, tables
 from xops._kernels import durations as kernels
 
 
+@entry_point
 def alignment(
     durations: Tensor, *, max_len: int | None = None, dtype: Any = None, check: bool = True
 ) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._memory import aligned_copy
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
@@ -14,6 +15,7 @@ from xops._kernels import durations as kernels
 from xops.export._standard_ops import portable
 
 
+@entry_point
 def expand(
     encodings: Tensor,
     durations: Tensor,

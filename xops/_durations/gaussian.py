@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
@@ -14,6 +15,7 @@ from xops._durations import arguments, padding
 from xops._kernels import gaussian as kernels
 
 
+@entry_point
 def gaussian_expand(
     encodings: Tensor,
     durations: Tensor,

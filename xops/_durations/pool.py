@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
@@ -13,6 +14,7 @@ from xops._durations import arguments, padding, tables
 from xops._kernels import durations as kernels
 
 
+@entry_point
 def pool_by_duration(
     frames: Tensor,
     durations: Tensor,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._host import run_on_host
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply, fetch, peek
@@ -15,6 +16,7 @@ from xops.export._standard_ops import portable
 ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
 
 
+@entry_point
 def scale_durations(
     durations: Tensor,
     scale: Any = 1.0,

@@ -23,16 +23,21 @@ class Pace(NamedTuple):
     def when(self, needed: Array, compute: Callable[[], T], otherwise: T) -> T:
         if self.lockstep:
             return _choose(needed, compute(), otherwise)
-        traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+        otherwise = varying_like(needed, otherwise)
+        return lax.cond(
+            _anyone(needed), lambda: _choose(needed, compute(), otherwise), lambda: otherwise
+        )
 
-        def once(state: tuple[Array, T]) -> tuple[Array, T]:
-            # Tied to the loop's state, or XLA would hoist the work out and always do it.
-            running, inputs = lax.optimization_barrier((state[0], traced.consts))
-            results = jax.core.eval_jaxpr(traced.jaxpr, inputs)
-            return ~running, jax.tree.structure(shapes).unflatten(results)
 
-        # Under vmap a cond computes both sides, while a loop runs only if some row needs it.
-        return lax.while_loop(lambda s: s[0], once, (needed, varying_like(needed, otherwise)))[1]
+@jax.custom_batching.custom_vmap
+def _anyone(truth: Array) -> Array:
+    """One truth for a whole vmap, the caller's too. On a batched one, a cond runs both sides."""
+    return truth
+
+
+@_anyone.def_vmap
+def _anyone_of(size: int, batched: list[bool], truths: Array) -> tuple[Array, bool]:
+    return _anyone(truths.any()), False
 
 
 def _choose(truth: Array, a: Any, b: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops._kernels.control import Pace, varying_like
-from xops._kernels.weights import Row, at_least, block_classes, block_sums, largest, real
+from xops._kernels.weights import Row, at_least, block_sums, largest
 
 SLACK = 5e-7
 """Top-p and min-p count as reached within this share, so that 0.5 + 0.3 reaches 0.8."""
@@ -74,7 +74,7 @@ def searched_cut(row: Row, options: Options, needed: Array, pace: Pace) -> Array
 
     def by_count() -> Array:
         def enough(trial: Array) -> Array:
-            counts = block_sums(at_least(real(row.values), trial))
+            counts = block_sums(row.values, lambda values: at_least(values, trial))
             return counts.astype(jnp.int32).sum(dtype=jnp.int32) >= top_k
 
         return _largest_passing(enough, row.top)
@@ -92,34 +92,38 @@ def searched_cut(row: Row, options: Options, needed: Array, pace: Pace) -> Array
 
 
 class Shortlist(NamedTuple):
-    """The blocks with the best maxima. If `settled`, they hold every class from `cut` up."""
+    """The likeliest classes, and their blocks. If `settled`, all from `cut` up are among them."""
 
     blocks: Array
     values: Array
+    homes: Array
+    """For each of `values`, its block's place in `blocks`."""
     cut: Array
     settled: Array
+
+    def masses(self, row: Row, floor: Array) -> Array:
+        weights = row.weigh(self.values, floor)
+        return jnp.zeros_like(weights, shape=self.blocks.shape).at[self.homes].add(weights)
 
 
 def shortlist(row: Row, maxima: Array, options: Options, size: int) -> Shortlist:
     """Top-k, and top-p after it: the k best classes lie in the k blocks with the best maxima."""
     top_k, top_p = options.top_k, options.top_p
     assert top_k is not None
+    blocks = jnp.arange(maxima.shape[0], dtype=jnp.int32)
     if maxima.shape[0] > size:
         blocks = largest(maxima, size)[1]
-    else:
-        blocks = jnp.arange(maxima.shape[0], dtype=jnp.int32)
-    values = row.at(block_classes(blocks, row.classes))
-    best = largest(values.ravel(), min(size, row.classes))[0]
+    pool = row.in_blocks(blocks)
+    best, places = largest(pool.ravel(), min(size, row.classes))
     cut = best[jnp.clip(top_k, 1, best.shape[0]) - 1]
-    # Ties may reach into more blocks than the list holds.
-    reached = jnp.sum((maxima >= cut) & (maxima > -jnp.inf), dtype=jnp.int32)
-    settled = (top_k > 0) & (top_k <= best.shape[0]) & (reached <= size)
+    # Ties may go on past the end of the list.
+    complete = (best[-1] < cut) | (best[-1] == -jnp.inf) | (size >= row.classes)
     if top_p is not None:
-        goal = row.weigh(values, cut).sum(1).sum() * top_p * (1 - SLACK)
-        weights = row.weigh(best)
-        kept = (jnp.cumsum(weights) - weights < goal) | (top_p >= 1)
+        weights = row.weigh(best, cut)
+        likelier = jnp.cumsum(weights) - weights
+        kept = (likelier < weights.sum() * top_p * (1 - SLACK)) | (top_p >= 1)
         cut = jnp.maximum(cut, jnp.where(kept, best, best[0]).min())
-    return Shortlist(blocks, values, cut, settled)
+    return Shortlist(blocks, best, places // pool.shape[1], cut, (top_k > 0) & complete)
 
 
 def exact_cut(row: Row, maxima: Array, options: Options, size: int, pace: Pace) -> Array | None:

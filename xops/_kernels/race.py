@@ -13,9 +13,9 @@ from xops._kernels.filters import Options
 from xops._kernels.noise import Stream
 from xops._kernels.weights import Row, block_classes, block_sums, just_above, largest, real
 
-# Each round of top-p discards a uniform share of the mass, so that 48 are too few less than once
-# in 10**14 draws, even if one class in 100,000 is kept. Only rows in lockstep stop there.
-_MOST_ROUNDS = 48
+# Each round of top-p discards a uniform share of the mass. Eight leave one row in 10**7 to the
+# search at p = 0.5, and one in 400 at p = 0.1.
+_ROUNDS = 8
 _NOBODY = 2**31 - 1
 
 
@@ -50,25 +50,37 @@ def has_mass(masses: Array) -> Array:
     return (total > 0) & (total < jnp.inf)
 
 
-def nucleus(
+def _nucleus(
     row: Row, floor: Array | None, top_p: Array, stream: Stream, greedy: Array, pace: Pace
-) -> Array:
-    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it."""
+) -> tuple[Array, Array]:
+    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it.
+
+    Gives the last class drawn, and whether even that one was outside the nucleus.
+    """
     masses = row.masses()
     goal = jnp.where(top_p < 1, masses.sum() * top_p * (1 - filters.SLACK), jnp.inf)
     masses, floor = (masses, filters.no_cut(row)) if floor is None else (row.masses(floor), floor)
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        _, turn, floor, masses, _ = state
+        turn, floor, masses, _, _ = state
         drawn = race(row, masses, floor, stream, greedy, turn)
         floor = just_above(row.at(drawn))
         masses = row.masses(floor)
         likelier = masses.sum()
-        return (drawn >= 0) & (likelier >= goal) & (likelier > 0), turn + 1, floor, masses, drawn
+        return turn + 1, floor, masses, drawn, (drawn >= 0) & (likelier >= goal) & (likelier > 0)
 
-    state = (jnp.array(True), jnp.int32(0), floor, masses, jnp.int32(-1))
+    state = (jnp.int32(0), floor, masses, jnp.int32(-1), jnp.array(True))
     state = varying_like(goal + stream.key.low.astype(goal.dtype) + floor, state)
-    return pace.repeat(lambda state: state[0], attempt, state, _MOST_ROUNDS)[-1]
+    return pace.repeat(lambda s: s[-1] & (s[0] < _ROUNDS), attempt, state, _ROUNDS)[-2:]
+
+
+def _from_shortlist(
+    row: Row, listed: filters.Shortlist, floor: Array, stream: Stream, greedy: Array
+) -> Array:
+    cut = jnp.maximum(listed.cut, floor)
+    drawn = race(row, listed.masses(row, cut), cut, stream, greedy, 0, listed.blocks)
+    # The list has not seen a NaN elsewhere in the row.
+    return jnp.where(jnp.isnan(block_sums(row.values, lambda x: x - row.top).sum()), -1, drawn)
 
 
 def filtered(
@@ -82,29 +94,26 @@ def filtered(
 ) -> Array:
     """One draw. Its course depends on this row's options alone, whatever its neighbours ask for."""
     floor, top_k, top_p = filters.min_p_cut(row, options.min_p), options.top_k, options.top_p
-
-    def from_all(floor: Array | None, top_p: Array | None) -> Array:
-        if top_p is None:
-            return race(row, row.masses(floor), floor, stream, greedy)
-        return nucleus(row, floor, top_p, stream, greedy, pace)
-
-    if top_k is None:
-        return from_all(floor, top_p)
+    if top_k is None and top_p is None:
+        return race(row, row.masses(floor), floor, stream, greedy)
     lowest = filters.no_cut(row) if floor is None else floor
+    drawn, pending, turn = jnp.int32(-1), jnp.array(True), jnp.int32(0)
+    if top_k is not None and not pace.lockstep:
+        listed = filters.shortlist(row, maxima, options, size)
+        drawn, pending = _from_shortlist(row, listed, lowest, stream, greedy), ~listed.settled
+    if top_p is not None and top_k is None:
+        (drawn, pending), turn = _nucleus(row, floor, top_p, stream, greedy, pace), turn + _ROUNDS
+    elif top_p is not None and top_k is not None:
+        drawn, pending = pace.when(
+            top_k <= 0, lambda: _nucleus(row, floor, top_p, stream, greedy, pace), (drawn, pending)
+        )
+        turn = jnp.where(top_k <= 0, _ROUNDS, turn)
 
-    def by_search(needed: Array) -> Array:
-        cut = filters.searched_cut(row, options, needed & (top_k > 0), pace)
-        alone = None if top_p is None else jnp.where(top_k > 0, 1, top_p)
-        return from_all(jnp.maximum(cut, lowest), alone)
+    def by_search() -> Array:
+        cut = jnp.maximum(filters.searched_cut(row, options, pending, pace), lowest)
+        return race(row, row.masses(cut), cut, stream, greedy, turn)
 
-    if pace.lockstep:
-        return by_search(jnp.array(True))
-    listed = filters.shortlist(row, maxima, options, size)
-    cut = jnp.maximum(listed.cut, lowest)
-    drawn = race(row, row.weigh(listed.values, cut).sum(1), cut, stream, greedy, 0, listed.blocks)
-    # The shortlist has not seen a NaN elsewhere in the row.
-    drawn = jnp.where(jnp.isnan(block_sums(real(row.values) - row.top).sum()), -1, drawn)
-    return pace.when(~listed.settled, lambda: by_search(~listed.settled), drawn)
+    return pace.when(pending, by_search, drawn)
 
 
 def distinct(row: Row, floor: Array | None, stream: Stream, count: int, pace: Pace) -> Array:

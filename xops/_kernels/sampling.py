@@ -16,6 +16,7 @@ from xops._kernels.control import Pace, row_by_row
 from xops._kernels.filters import Options
 from xops._kernels.noise import Stream, open_stream
 from xops._kernels.weights import (
+    WIDEST,
     Row,
     at_least,
     block_maxima,
@@ -36,6 +37,10 @@ class Input(NamedTuple):
     probs: bool
     shortlist: int
     """The most that `top_k` can be without a search."""
+
+    @property
+    def nothing(self) -> float:
+        return 0.0 if self.probs else -math.inf
 
 
 class Draws(NamedTuple):
@@ -67,13 +72,15 @@ class _Prepared(NamedTuple):
 
 
 def _prepare(x: Array, options: Options, probs: bool, logarithms: bool = False) -> _Prepared:
-    maxima, valid = block_maxima(real(x)), options.are_valid()
+    maxima, valid = block_maxima(x), options.are_valid()
     top = maxima.max()
     if probs:
-        valid &= block_sums(jnp.minimum(real(x), 0)).sum() >= 0
+        # XLA divides by way of a reciprocal, which must not be subnormal.
+        top = jnp.minimum(top, jnp.finfo(top.dtype).max / 16)
+        valid &= block_sums(x, lambda p: jnp.minimum(p, 0)).sum() >= 0
         if not logarithms and all(option is None for option in options):
             return _Prepared(Row(x, top, None), maxima, options, jnp.array(False), valid)
-        valid &= (top > 0) & (block_sums(real(x) / top).sum() < jnp.inf)
+        valid &= (top > 0) & (Row(x, top, None).masses().sum() < jnp.inf)
         x = logits_of(real(x), top)
         maxima = block_maxima(x)
         top = maxima.max()
@@ -91,7 +98,7 @@ def _draw_unfiltered(x: Array, options: Options, stream: Stream, pace: Pace) -> 
     guess = Row(x, real(x[: block_width(x.shape[0])]).max(), sharpness_of(options.temperature))
 
     def measure() -> tuple[Array, Array]:
-        row = dataclasses.replace(guess, top=block_maxima(real(x)).max())
+        row = dataclasses.replace(guess, top=block_maxima(x).max())
         return row.top, row.masses()
 
     masses = guess.masses()
@@ -125,7 +132,7 @@ def _draw_row(
         masses, turns = row.masses(cut), jnp.arange(count, dtype=jnp.int32)
         drawn = jax.vmap(lambda turn: race.race(row, masses, cut, stream, greedy, turn))(turns)
     else:
-        drawn = cumulative.draw(row, cut, stream, count, draws.method)
+        drawn = cumulative.draw(row, cut, stream, count, draws.method, pace)
         if options.temperature is not None:
             drawn = jnp.where(greedy & (drawn >= 0), _first_maximum(row, maxima), drawn)
     return jnp.where(valid, drawn, -1)
@@ -137,14 +144,24 @@ def _first_maximum(row: Row, maxima: Array) -> Array:
     return start + lax.argmax(row.at(start + jnp.arange(width, dtype=jnp.int32)), 0, jnp.int32)
 
 
-def _each_row(fn: Callable[..., Any], x: Array, options: Options, *rest: Any) -> Any:
-    """`fn(row, options, *rest, pace)` over the batch."""
+def _in_whole_blocks(x: Array, nothing: float) -> Array:
+    """Pads long rows on a mesh, so that no block straddles two devices in any later pass."""
+    if not is_spread(x) or block_width(x.shape[-1]) < WIDEST:
+        return x
+    extra = -x.shape[-1] % (WIDEST * jax.typeof(x).sharding.mesh.size)
+    return jnp.pad(real(x), [(0, 0)] * (x.ndim - 1) + [(0, extra)], constant_values=nothing)
+
+
+def _each_row(
+    fn: Callable[..., Any], x: Array, options: Options, nothing: float | None, *rest: Any
+) -> Any:
+    """`fn(row, options, *rest, pace)` over the batch. Rows may be padded with `nothing`."""
     pace, batch = Pace(is_spread(x)), x.shape[:-1]
 
     def one(*args: Any) -> Any:
         return fn(*args, pace)
 
-    args = (x, _row_options(options, x), *rest)
+    args = (x if nothing is None else _in_whole_blocks(x, nothing), _row_options(options, x), *rest)
     searches = options.top_p is not None and options.top_k is None
     if searches and batch and x.shape[-1] >= _LONG_ROW and not pace.lockstep:
         return row_by_row(one, batch, *args)
@@ -178,7 +195,10 @@ def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array]:
     def one(x: Array, options: Options, stream: Stream, pace: Pace) -> Array:
         return _draw_row(x, options, stream, given, draws, pace)
 
-    return (_each_row(one, x, Options(*options), streams).reshape(shape).astype(index_dtype()),)
+    # The way to draw many depends on the row's length, which must then stay as it is.
+    nothing = given.nothing if draws.count in (None, 1) else None
+    drawn = _each_row(one, x, Options(*options), nothing, streams)
+    return (drawn.reshape(shape).astype(index_dtype()),)
 
 
 def _kept(x: Array, options: Options, given: Input, pace: Pace) -> tuple[_Prepared, Array]:
@@ -202,7 +222,7 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         scaled = jnp.where(dropped, 0, x) / jnp.where(greedy, 1, options.temperature)
         return jnp.where(valid, jnp.where(dropped, -jnp.inf, scaled), jnp.nan)
 
-    return (_each_row(one, x, Options(*options)),)
+    return (_each_row(one, x, Options(*options), given.nothing)[..., : x.shape[-1]],)
 
 
 def logprobs(x: Array, samples: Array, *rest: Any) -> tuple[Array]:
@@ -217,7 +237,7 @@ def logprobs(x: Array, samples: Array, *rest: Any) -> tuple[Array]:
         # A bad row's NaN must not spread to the gradients of what it shares with other rows.
         x, top = jnp.where(good, real(x), 1), jnp.where(good, row.top, 1)
         if row.sharpness is None:
-            total = block_sums(x / top).sum()
+            total = Row(x, top, None).masses().sum()
             return jnp.where(good, jnp.log(x[drawn]) - jnp.log(top) - jnp.log(total), jnp.nan)
         if given.probs:
             logs = jnp.log(jnp.where(x > 0, x, 1))
@@ -225,13 +245,18 @@ def logprobs(x: Array, samples: Array, *rest: Any) -> tuple[Array]:
         temperature = 1 if options.temperature is None else options.temperature
         temperature = jnp.where(greedy | ~good, 1, temperature)
         # Rounding at the very edge of top-p must not disown a class that was drawn.
-        kept = lax.stop_gradient(at_least(x, jnp.minimum(jnp.where(good, cut, 0), x[drawn].min())))
-        scaled = jnp.maximum(x - top, -1e30) / temperature
-        total = block_sums(jnp.exp(scaled) * kept).sum()
+        cut = lax.stop_gradient(jnp.minimum(jnp.where(good, cut, 0), x[drawn].min()))
+        sharpness, filters_are_off = 1 / temperature, all(o is None for o in options[1:])
+
+        def weigh(values: Array) -> Array:
+            weights = jnp.exp(jnp.maximum(values - top, -1e30) * sharpness)
+            return weights if filters_are_off else weights * at_least(lax.stop_gradient(values), cut)
+
+        total = block_sums(x, weigh).sum()
         found = jnp.where(greedy, 0, (x[drawn] - top) / temperature - jnp.log(total))
         return jnp.where(good, found, jnp.nan)
 
-    return (_each_row(one, x, Options(*options), samples),)
+    return (_each_row(one, x, Options(*options), given.nothing, samples),)
 
 
 def survey(x: Array, samples: Array) -> tuple[Array, Array]:

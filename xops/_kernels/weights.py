@@ -5,40 +5,48 @@ with a comparison inside. So masks here are arithmetic too.
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels.common import take, widened
 
 # Wider blocks make the first race cheaper, and the top-k shortlist longer.
-_WIDEST = 128
+WIDEST = 128
 _UNSPLIT = 32
 
 
 def block_width(classes: int) -> int:
     if classes <= _UNSPLIT:
         return classes
-    return min(_WIDEST, 1 << ((classes - 1).bit_length() // 2))
+    return min(WIDEST, 1 << ((classes - 1).bit_length() // 2))
 
 
-def _over_blocks(x: Array, start: float, combine: object) -> Array:
+def _over_blocks(x: Array, fn: Callable[[Array], Array], start: float, combine: Any) -> Array:
     width = block_width(x.shape[0])
-    if x.shape[0] % width == 0:
-        blocks = x.reshape(-1, width)
-        return blocks.sum(1) if combine is lax.add else blocks.max(1)
-    # Padding and reshaping would copy the row.
     padding = [(0, -x.shape[0] % width)]
-    return lax.reduce_window(x, start, combine, (width,), (width,), padding)  # type: ignore[arg-type]
+
+    def by_windows(values: Array) -> Array:
+        # After a reshape, XLA on the CPU writes the values to memory first: twice the time.
+        return lax.reduce_window(values, start, combine, (width,), (width,), padding)
+
+    def by_rows(values: Array) -> Array:
+        blocks = jnp.pad(values, padding, constant_values=start).reshape(-1, width)
+        return blocks.sum(1) if combine is lax.add else blocks.max(1)
+
+    return lax.platform_dependent(fn(real(x)), cpu=by_windows, default=by_rows)
 
 
-def block_sums(x: Array) -> Array:
-    return _over_blocks(x, 0.0, lax.add)
+def block_sums(x: Array, fn: Callable[[Array], Array]) -> Array:
+    return _over_blocks(x, fn, 0.0, lax.add)
 
 
 def block_maxima(x: Array) -> Array:
     """These may pass over a NaN."""
-    return _over_blocks(x, -jnp.inf, lax.max)
+    return _over_blocks(x, real, -jnp.inf, lax.max)
 
 
 def block_classes(blocks: Array, classes: int) -> Array:
@@ -47,8 +55,10 @@ def block_classes(blocks: Array, classes: int) -> Array:
 
 
 def largest(x: Array, count: int) -> tuple[Array, Array]:
-    # Merged with a later slice, top_k turns into a full sort: 50 times the time.
-    return lax.optimization_barrier(tuple(lax.top_k(x, count)))
+    # Merged with a later slice, top_k turns into a full sort: 50 times the time. One barrier for
+    # both results aborts XLA inside shard_map.
+    values, places = lax.top_k(x, count)
+    return lax.optimization_barrier(values), lax.optimization_barrier(places)
 
 
 def at_least(x: Array, floor: Array) -> Array:
@@ -93,6 +103,16 @@ class Row:
         nothing = 0 if self.sharpness is None else -jnp.inf
         return jnp.where(classes < self.classes, real(take(self.values, classes)), nothing)
 
+    def in_blocks(self, blocks: Array) -> Array:
+        """The values of these blocks, as `at` gives them but for their order, and faster."""
+        width = block_width(self.classes)
+        if self.classes % width == 0:
+            return real(take(self.values.reshape(-1, width), blocks))
+        starts = jnp.minimum(blocks * width, self.classes - width)
+        values = real(jax.vmap(lambda at: lax.dynamic_slice(self.values, (at,), (width,)))(starts))
+        earlier = (blocks * width - starts)[:, None]
+        return jnp.where(jnp.arange(width, dtype=jnp.int32) < earlier, -jnp.inf, values)
+
     def weigh(self, values: Array, floor: Array | None = None) -> Array:
         values = real(values)
         if self.sharpness is None:
@@ -101,8 +121,4 @@ class Row:
         return weights if floor is None else weights * at_least(values, floor)
 
     def masses(self, floor: Array | None = None) -> Array:
-        # Or XLA would share work between passes, and write it all to memory to do so.
-        values, top, sharpness, floor = lax.optimization_barrier(
-            (self.values, self.top, self.sharpness, floor)
-        )
-        return block_sums(Row(values, top, sharpness).weigh(values, floor))
+        return block_sums(self.values, lambda values: self.weigh(values, floor))

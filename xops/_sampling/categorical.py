@@ -6,6 +6,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._host import run_call
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
@@ -34,6 +35,7 @@ def _by_name_only(fn: Callable[P, Any]) -> Callable[P, Any]:
     return named
 
 
+@entry_point
 @_by_name_only
 def categorical(
     *,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._host import run_call
 from interop._memory import is_float
 from interop._op import Call, Op, Spec, Tensor, publish
@@ -13,6 +14,7 @@ from xops._kernels import sampling as kernels
 from xops._sampling.options import read_data, read_options
 
 
+@entry_point
 def filter_logits(
     logits: Tensor,
     *,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._memory import address_of, aligned_copy, array_at, extent
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
@@ -17,6 +18,7 @@ _REMEDY = "Ask for a smaller shape."
 _MOST_AXES = 32
 
 
+@entry_point
 def as_strided(
     x: Tensor,
     shape: Sequence[int],

@@ -1,5 +1,6 @@
 """Python's meaning of slices and indices, as a start, a size and a stride for each axis."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,17 +67,10 @@ def read_bounds(ndim: int, axes: Any, starts: Any, ends: Any, strides: Any) -> d
     return found
 
 
-def _larger(a: Any, b: Any) -> Any:
-    if type(a) is int and type(b) is int:
-        return max(a, b)
-    # A comparison would tie a compiled graph to one side of it.
-    return (a + b + abs(a - b)) // 2
-
-
 def _clamp(bound: Any, default: Any, dim: Any, low: int) -> Any:
     if bound is None:
         return default
-    return _larger(bound + dim, low) if bound < 0 else -_larger(-bound, -dim - low)
+    return max(bound + dim, low) if bound < 0 else min(bound, dim + low)
 
 
 def span(dim: Any, bounds: Bounds) -> Span:
@@ -85,7 +79,7 @@ def span(dim: Any, bounds: Bounds) -> Span:
         start, end = _clamp(start, 0, dim, 0), _clamp(end, dim, dim, 0)
     else:
         start, end = _clamp(start, dim - 1, dim, -1), _clamp(end, -1, dim, -1)
-    size = _larger(-((start - end) // stride), 0)
+    size = max(-((start - end) // stride), 0)
     if type(size) is int and size < 2:
         return start * size, size, 1
     return start, size, stride
@@ -94,8 +88,11 @@ def span(dim: Any, bounds: Bounds) -> Span:
 def sliced_shape(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[Any, ...]:
     sizes = list(shape)
     for axis, bounds in found.items():
-        known = shape[axis] is not None and not any(isinstance(b, Spec) for b in bounds)
-        sizes[axis] = span(shape[axis], bounds)[1] if known else None
+        sizes[axis] = None
+        if shape[axis] is not None and not any(isinstance(bound, Spec) for bound in bounds):
+            # A size that depends on data refuses to be compared.
+            with contextlib.suppress(RuntimeError):
+                sizes[axis] = span(shape[axis], bounds)[1]
     return tuple(sizes)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
@@ -16,6 +17,7 @@ _ALL = slice(None)
 _REMEDY = "Take a smaller slice, or a view with copy=False."
 
 
+@entry_point
 def strided_slice(
     x: Tensor,
     axes: Sequence[int],
@@ -43,6 +45,7 @@ def strided_slice(
     return apply(STRIDED_SLICE, x, axes, starts, ends, strides)[0]
 
 
+@entry_point
 def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tensor:
     """Entry `index` of axis `dim`, which is dropped: `torch.select`.
 

@@ -1,6 +1,7 @@
 """Any op as a Python operator of a static Paddle graph, for `to_static(full_graph=True)`."""
 
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from interop._template import Template, describe_arguments
 
 # Paddle tells operators apart by a hash of their constants, in which -1 and -2 collide.
 _serial = itertools.count()
+_one_at_a_time = threading.RLock()
 
 
 def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
@@ -33,7 +35,8 @@ def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
         return items[0] if len(items) == 1 else tuple(items)
 
     def compute(*values: Any) -> Any:
-        with paddle.base.dygraph.base.guard():
+        # The guard swaps globals, and Paddle runs independent operators in several threads.
+        with _one_at_a_time, paddle.base.dygraph.base.guard():
             return one_or_many(run(adapter_named(NAME), op, template.fill(values)))
 
     # Not `register_op`, which is this call for functions with a fixed number of parameters.
@@ -47,6 +50,12 @@ def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
     )
 
 
+def _without_gradients(values: list[Any]) -> list[Any]:
+    for value in values:
+        value.stop_gradient = True
+    return values
+
+
 def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     # Parameters and captured tensors enter the graph through an operator of Paddle's own.
     args = [paddle.assign(arg) if isinstance(arg, paddle.Tensor) else arg for arg in args]
@@ -56,7 +65,7 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if is_symbolic(args[i]) and not args[i].stop_gradient and is_inexact(spec(args[i]).dtype)
     ]
     if not wanted:
-        return _operator(op, args)
+        return _without_gradients(_operator(op, args))
     template, ctx = Template(args, is_symbolic), StaticPyLayerContext()
     places = template.fill(itertools.count())
     inexact = [is_inexact(r.dtype) for r in op.results(*describe_arguments(args, is_symbolic))]
@@ -73,4 +82,6 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return [found.get(place) for place in range(len(template.tensors))]
 
     results = paddle.static.nn.static_pylayer(forward, template.tensors, backward)
-    return results if isinstance(results, list | tuple) else [results]
+    results = results if isinstance(results, list | tuple) else [results]
+    _without_gradients([r for r, varies in zip(results, inexact, strict=True) if not varies])
+    return results

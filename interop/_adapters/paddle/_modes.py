@@ -14,19 +14,25 @@ from interop._op import Op
 from interop._run import run, snapshot
 
 
-def _unread(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps both of `to_static`'s translators out of `fn`."""
-    marker = paddle.jit.marker
-    return marker.force_dynamic(marker.unified(fn, for_sot=False, for_ast=True))
+def _untranslated(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Where `to_static` has fallen back to eager mode, it would translate each frame it meets."""
+
+    def call(*args: Any) -> Any:
+        translator = paddle.framework.core.set_eval_frame(None)
+        try:
+            return fn(*args)
+        finally:
+            paddle.framework.core.set_eval_frame(translator)
+
+    return paddle.jit.marker.force_dynamic(call)
 
 
 class _Recorded(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Op, Sequence[Any], Sequence[int]], *varied: Any) -> Any:
-        op, args, wanted = call
+    def forward(ctx: Any, call: tuple[Any, ...], *varied: Any) -> Any:
+        op, args, kept, wanted = call
         results = tuple(run(adapter_named(NAME), op, args))
-        ctx.op, ctx.wanted = op, wanted
-        ctx.kept = [_kept(op, i, arg) for i, arg in enumerate(args)]
+        ctx.op, ctx.wanted, ctx.kept = op, wanted, kept
         ctx.inexact = [is_inexact(spec(result).dtype) for result in results]
         ctx.mark_non_differentiable(*(r for r in results if not is_inexact(spec(r).dtype)))
         return results
@@ -41,10 +47,10 @@ def _kept(op: Op, position: int, arg: Any) -> Any:
     """What the backward pass may read after the caller has overwritten `arg`."""
     if not isinstance(arg, paddle.Tensor):
         return snapshot(arg)
-    return spec(arg) if op.linear and position == 0 else arg.detach().clone()
+    return spec(arg) if op.linear and position == 0 else arg.clone()
 
 
-@_unread
+@_untranslated
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if not paddle.in_dynamic_mode():
         return _graph.record(op, args)
@@ -52,11 +58,12 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if any(tracked) and paddle.is_grad_enabled():
         wanted = [i for i in op.wrt(*args) if tracked[i] and is_inexact(spec(args[i]).dtype)]
         if wanted:
-            results = _Recorded.apply((op, args, wanted), *(args[i] for i in wanted))
+            kept = [_kept(op, i, arg) for i, arg in enumerate(args)]
+            results = _Recorded.apply((op, args, kept, wanted), *(args[i] for i in wanted))
             return results if isinstance(results, tuple | list) else (results,)
     return run(adapter_named(NAME), op, args)
 
 
-@_unread
+@_untranslated
 def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)

@@ -11,6 +11,7 @@ from interop._memory import (
     ALIGNMENT,
     CUDA_ALIGNMENT,
     DTYPES,
+    EXTENDED,
     array_at,
     may_overlap,
     strides_refusal,
@@ -29,7 +30,9 @@ PADDLE_DTYPE = {
     if name != "uint16" and hasattr(paddle, name)
 }
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in PADDLE_DTYPE.items()}
+_FLOAT8 = {dtype for dtype in EXTENDED if dtype.itemsize == 1}
 _DLPACK_CPU = (1, 0)
+_CPU = paddle.CPUPlace()
 
 
 def owns(cls: type) -> bool:
@@ -88,6 +91,11 @@ def host_refusal(array: np.ndarray) -> str | None:
 def from_host(array: np.ndarray) -> Any:
     if array.dtype not in PADDLE_DTYPE:
         raise unsupported_dtype(array.dtype, "Paddle")
+    if array.flags.c_contiguous and array.size and array.dtype not in _FLOAT8:
+        # Paddle frees a DLPack import under a lock that its import takes too. If NumPy's deleter
+        # then waits for the GIL, as in a static graph's threads, the two deadlock.
+        bits = array.view(np.uint16) if array.dtype in EXTENDED else array
+        return paddle.Tensor(value=bits, place=_CPU, zero_copy=True)
     return adopt(to_capsule(array))
 
 

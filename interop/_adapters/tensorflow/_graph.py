@@ -1,6 +1,5 @@
 """Any op inside a TensorFlow graph: as StableHLO where its sizes allow, and else as Python."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 from jax.experimental import jax2tf
 
 from interop import _process
-from interop._adapters.tensorflow._tensors import NAME, TF_DTYPE
+from interop._adapters.tensorflow._tensors import NAME, TF_DTYPE, spec
 from interop._device import run_traced
 from interop._frameworks import adapter_named
 from interop._op import Op, Spec
@@ -21,11 +20,40 @@ def _in_graph(arg: Any) -> bool:
     return isinstance(arg, tf.Tensor)
 
 
-def _compiled(op: Op, template: Template, shared: int) -> Sequence[Any]:
-    """The kernel itself, which `jit_compile` and a SavedModel can hold.
+def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
+    """Names for the open sizes under which the kernel traces, or None if there are none."""
+    names = [
+        [f"n{axis}" if n is None else str(n) for axis, n in enumerate(tensor.shape)]
+        for tensor in template.tensors
+    ]
 
-    Open sizes on the first `shared` axes count as equal in all tensors, and are checked to be.
-    """
+    def traces() -> bool:
+        scope = jax.export.SymbolicScope()
+        specs = [
+            jax.ShapeDtypeStruct(
+                jax.export.symbolic_shape(",".join(sizes), scope=scope), spec(tensor).dtype
+            )
+            for sizes, tensor in zip(names, template.tensors, strict=True)
+        ]
+        try:
+            jax.eval_shape(lambda *arrays: run_traced(op.plan(*template.fill(arrays))), *specs)
+        except Exception:  # A kernel that needs a size which is open can fail in any way.
+            return False
+        return True
+
+    if not traces():
+        return None
+    # Sizes that share a name are asserted to be equal, so each gets its own where it can.
+    for i, sizes in enumerate(names):
+        for axis, shared in enumerate(sizes):
+            if not shared.isdigit() and sum(shared in other for other in names) > 1:
+                sizes[axis] = f"{shared}_{i}"
+                sizes[axis] = sizes[axis] if traces() else shared
+    return [",".join(sizes) for sizes in names]
+
+
+def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[Any]:
+    """The kernel itself, which `jit_compile` and a SavedModel can hold."""
     complaints = []
 
     def traced(*arrays: Any) -> tuple[Any, Any]:
@@ -35,21 +63,12 @@ def _compiled(op: Op, template: Template, shared: int) -> Sequence[Any]:
         complaints.extend(check[1:] if check else ())
         return results, check[:1] if check else ()
 
-    shapes = [
-        ",".join(
-            "_" if n is not None else f"n{axis}" if axis < shared else f"n{i}_{axis}"
-            for axis, n in enumerate(tensor.shape)
-        )
-        for i, tensor in enumerate(template.tensors)
-    ]
-    _process.start()
-    with jax.enable_x64(op.x64):
-        results, truths = jax2tf.convert(
-            traced,
-            polymorphic_shapes=shapes,
-            with_gradient=False,
-            native_serialization_platforms=("cpu", "cuda"),
-        )(*template.tensors)
+    results, truths = jax2tf.convert(
+        traced,
+        polymorphic_shapes=shapes,
+        with_gradient=False,
+        native_serialization_platforms=("cpu", "cuda"),
+    )(*template.tensors)
     with tf.control_dependencies([tf.debugging.Assert(t, complaints[:1]) for t in truths]):
         return [tf.identity(result) for result in results]
 
@@ -59,22 +78,20 @@ def _in_python(op: Op, template: Template, specs: Sequence[Spec]) -> Sequence[An
     def compute(*tensors: Any) -> Sequence[Any]:
         return run(adapter_named(NAME), op, template.fill(tensors))
 
-    return tf.py_function(compute, template.tensors, [TF_DTYPE[spec.dtype] for spec in specs])
+    return tf.py_function(compute, template.tensors, [TF_DTYPE[s.dtype] for s in specs])
 
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     template = Template(args, _in_graph)
     specs = op.results(*describe_arguments(args, _in_graph))
-    results = None
-    if all(tensor.shape.is_fully_defined() for tensor in template.tensors):
-        if all(None not in spec.shape for spec in specs):
-            results = _compiled(op, template, 0)
-    else:
-        for shared in range(3):
-            # A kernel that needs a size which the graph leaves open can fail in any way.
-            with contextlib.suppress(Exception):
-                results = results or _compiled(op, template, shared)
-    results = results or _in_python(op, template, specs)
-    for result, spec in zip(results, specs, strict=True):
-        result.set_shape(spec.shape)
+    fixed = all(tensor.shape.is_fully_defined() for tensor in template.tensors)
+    _process.start()
+    with jax.enable_x64(op.x64):
+        shapes = None if fixed else _symbolic_shapes(op, template)
+        if shapes or (fixed and all(None not in result.shape for result in specs)):
+            results = _compiled(op, template, shapes)
+        else:
+            results = _in_python(op, template, specs)
+    for result, expected in zip(results, specs, strict=True):
+        result.set_shape(expected.shape)
     return results

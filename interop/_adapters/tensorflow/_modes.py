@@ -66,6 +66,5 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return _compute(op, args)
 
 
-@tf.autograph.experimental.do_not_convert
 def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)

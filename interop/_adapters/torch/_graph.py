@@ -14,7 +14,6 @@ from interop._run import run
 
 _mode_count = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
-_home: list[Any] = []
 
 
 def is_capturing() -> bool:
@@ -23,9 +22,7 @@ def is_capturing() -> bool:
 
 
 def run_now(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
-    if not _home:
-        _home.append(adapter_named(NAME))
-    return run(_home[0], op, args)
+    return run(adapter_named(NAME), op, args)
 
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:

@@ -1,0 +1,126 @@
+"""Who owns memory, and when it is reused."""
+
+import concurrent.futures
+import gc
+
+import jax
+import numpy as np
+import pytest
+from harness.native import tensor, values
+from support import assert_same
+
+import xops
+from interop import _host, _pool
+from interop._memory import address_of, aligned_copy
+from xops import interop
+
+LARGE = [2] * 64
+
+
+def filled(value):
+    return np.full((64, 4096), value, "f4")
+
+
+def test_a_result_that_is_let_go_is_reused():
+    xops.clear_cache()
+    address = address_of(xops.expand(filled(1), LARGE))
+    assert address_of(xops.expand(filled(2), LARGE)) == address
+    assert _pool.idle_bytes() > 0
+    xops.clear_cache()
+    assert _pool.idle_bytes() == _host.program.cache_info().currsize == 0
+
+
+def test_a_result_is_never_rewritten_while_any_view_of_it_lives(source, target):
+    result = xops.expand(tensor(source, filled(1)), LARGE)
+    view = xops.select(interop.to(result, target), 0, 5, copy=None)
+    whole = interop.to(xops.expand(tensor(source, filled(1)), LARGE), target)
+    del result
+    gc.collect(0)
+    for value in range(2, 6):
+        xops.expand(tensor(source, filled(value)), LARGE)
+    assert (values(view) == 1).all()
+    assert (values(whole) == 1).all()
+
+
+def test_a_jax_result_may_be_donated():
+    result = xops.expand(tensor("jax", filled(1)), LARGE)
+    doubled = jax.jit(lambda x: x * 2, donate_argnums=0)(result).block_until_ready()
+    del result
+    xops.expand(filled(7), LARGE)
+    assert (values(doubled) == 2).all()
+
+
+def test_idle_memory_is_bounded(monkeypatch):
+    xops.clear_cache()
+    monkeypatch.setattr(_pool, "most_bytes", lambda: 5 << 20)
+    held = [xops.expand(filled(1), LARGE) for _ in range(8)]
+    del held
+    assert 0 < _pool.idle_bytes() <= 5 << 20
+
+
+def test_inputs_may_be_overwritten_at_once(mutable, route):
+    x, durations = tensor(mutable, np.ones((512, 2048), "f4")), tensor(mutable, np.ones(512, int))
+    for _ in range(10):
+        x[...], durations[...] = 1, 1
+        result = xops.expand(x, durations)
+        x[...], durations[...] = 0, 0
+        assert values(result).min() == 1
+
+
+def test_a_result_is_complete_when_its_input_had_to_be_copied():
+    # XLA copies a large unaligned input in the background, and runs the kernel only afterwards.
+    unaligned = aligned_copy(np.ones(2**22 + 1, "f4"))[1:]
+    shift = interop.wrap(lambda x, by: x[-4:] + by)
+    for by in np.arange(20, dtype="f4"):
+        assert shift(unaligned, by).tolist() == [1 + by] * 4
+
+
+def test_kernels_read_the_callers_own_memory(framework, route):
+    from interop._run import device_value, host_value
+
+    x = tensor(framework, filled(1)) if framework != "numpy" else aligned_copy(filled(1))
+    assert interop.shares_memory(x, host_value(x) if route == "host" else device_value(x, "cpu"))
+
+
+def test_xla_reads_aligned_host_memory_in_place():
+    from interop._private_jax import host_device
+
+    x = aligned_copy(filled(1))
+    assert jax.device_put(x, host_device()).unsafe_buffer_pointer() == address_of(x)
+
+
+def test_threads(frameworks):
+    def work(worker):
+        name = frameworks[worker % len(frameworks)]
+        for i in range(40):
+            if (worker, i) == (0, 20):
+                xops.clear_cache()
+            result = xops.expand(tensor(name, filled(100 * worker + i)), LARGE)
+            xops.expand(filled(-1), LARGE)
+            assert (values(result) == 100 * worker + i).all()
+
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        list(pool.map(work, range(5)))
+
+
+def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, route):
+    def traced(x):
+        frames = xops.expand(tensor(mutable, np.array([2**40])), [2])
+        assert_same(frames, np.array([2**40] * 2), mutable)
+        return x.argmax()
+
+    assert jax.jit(traced)(np.arange(3)) == 2
+
+
+@pytest.mark.parametrize("setting", ["numpy_dtype_promotion", "numpy_rank_promotion"])
+def test_the_callers_strict_modes_do_not_reach_the_kernels(setting):
+    x, d = np.ones((2, 3, 4), "f2"), np.ones((2, 3), "i4")
+
+    def everything(x, d):
+        sampled = xops.categorical(logits=x, seed=d, top_k=2, top_p=0.5, return_logprobs=True)
+        soft = xops.gaussian_expand(x, xops.scale_durations(d, 1.5), max_len=4)
+        return xops.pool_by_duration(xops.expand(x, d, max_len=4) + soft, d), sampled
+
+    with getattr(jax, setting)("strict" if "dtype" in setting else "raise"):
+        xops.clear_cache()
+        assert_same(jax.jit(everything)(x, d)[0], everything(x, d)[0])
