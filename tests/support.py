@@ -1,12 +1,10 @@
 """Helpers that the tests share."""
 
-import contextlib
 import os
 import subprocess
 import sys
 import textwrap
 
-import jax
 import numpy as np
 from harness import ROOT, native
 from harness.native import BFLOAT16, tensor, values
@@ -83,22 +81,6 @@ def layouts(framework, array):
         if array.dtype != BFLOAT16:
             made["big-endian"] = array.astype(array.dtype.newbyteorder(">"))
     return made
-
-
-@contextlib.contextmanager
-def compiles():
-    """A list that grows by one for each program that XLA compiles."""
-    seen = []
-
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def run(*command, status=0, timeout=300, **environment):

@@ -6,11 +6,11 @@ import pytest
 from harness.native import BFLOAT16, tensor, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from harness.machine import compiles
 from support import (
     assert_close,
     assert_indices,
     assert_same,
-    compiles,
     gradients,
     layouts,
     numeric_gradient,

@@ -5,12 +5,12 @@ import pytest
 from harness.native import BFLOAT16, tensor, values
 from hypothesis import given
 from hypothesis import strategies as st
+from harness.machine import compiles
 from support import (
     DTYPES,
     assert_close,
     assert_indices,
     assert_same,
-    compiles,
     gradients,
     layouts,
     random_bits,

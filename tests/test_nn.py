@@ -2,7 +2,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import assert_close, compiles
+from harness.machine import compiles
+from support import assert_close
 
 import xops
 from xops import reference

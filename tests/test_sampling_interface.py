@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from harness import native
 from harness.native import BFLOAT16, tensor, values
-from support import assert_close, assert_indices, assert_same, compiles
+from harness.machine import compiles
+from support import assert_close, assert_indices, assert_same
 
 import xops
 

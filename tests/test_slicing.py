@@ -7,7 +7,8 @@ from harness.native import BFLOAT16, tensor, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import patterns, slicings
-from support import DTYPES, assert_close, assert_same, compiles, gradients, layouts, random_bits, run_code
+from harness.machine import compiles
+from support import DTYPES, assert_close, assert_same, gradients, layouts, random_bits, run_code
 
 import xops
 from xops import interop, reference

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from harness import native
 from harness.native import tensor
-from support import assert_close, assert_same, compiles, gradients
+from harness.machine import compiles
+from support import assert_close, assert_same, gradients
 
 from xops import interop
 

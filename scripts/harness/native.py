@@ -87,7 +87,7 @@ def values(x: Any) -> np.ndarray:
     if name == "torch":
         return x.numpy(force=True)
     if name == "paddle":
-        array = x.detach().clone().numpy()
+        array = x.numpy() if x.is_contiguous() else x.detach().clone().numpy()
         return array.view(BFLOAT16) if x.dtype == load(name).bfloat16 else array
     return np.asarray(x.numpy() if name == "tensorflow" else x)
 

@@ -1,0 +1,1 @@
+"""The benchmark: one module of cases for each family of ops, and the race that times them."""

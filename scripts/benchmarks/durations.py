@@ -1,0 +1,82 @@
+"""Cases of the other duration ops, against torch."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from harness import native
+
+import xops
+from benchmarks.cases import Case, Entry, Settings, Target, equals, label
+from benchmarks.expand import LARGE, inputs, on_device
+from benchmarks.expand_peers import torch_index, torch_tokens
+
+Form = Callable[[Any, Any], Any]
+
+
+def _case(
+    settings: Settings, op: str, call: Callable[..., Any], forms: dict[str, Form], tolerance: float
+) -> Iterator[Case]:
+    shape = settings.shape or LARGE
+    x, d = inputs(settings, shape)
+    if op == "pool_by_duration":
+        x = settings.normal((shape[0], d.sum(1).max(), shape[2]))
+    expected = call(getattr(xops.reference, op), x, d)
+
+    def entries(name: str) -> Iterator[Entry]:
+        args = on_device(settings, name, x, d)
+        yield Entry("xops", functools.partial(call, getattr(xops, op), *args), "xops")
+        for title, form in forms.items() if name == "torch" else ():
+            yield Entry(title, functools.partial(form, *args))
+
+    nbytes = max(expected.nbytes, x.nbytes if op == "pool_by_duration" else 0)
+    target = Target("the fastest torch form", 1, "torch")
+    yield Case(f"{op} {label(shape, x.dtype)}", entries, equals(expected, tolerance), nbytes, [target])
+
+
+def scale_durations(settings: Settings) -> Iterator[Case]:
+    forms: dict[str, Form] = {"multiply + round": lambda x, d: (d * 1.3).round_().long()}
+    return _case(settings, "scale_durations", lambda op, x, d: op(d, 1.3), forms, 0)
+
+
+def alignment(settings: Settings) -> Iterator[Case]:
+    def scatter(x: Any, d: Any) -> Any:
+        tokens = torch_tokens(d)[..., None]
+        matrix = x.new_zeros(*tokens.shape[:2], d.shape[1]).float()
+        return matrix.scatter_(2, tokens.clamp(max=d.shape[1] - 1), (tokens < d.shape[1]).float())
+
+    def rows_of_identity(x: Any, d: Any) -> Any:
+        torch = native.load("torch")
+        identity = torch.eye(d.shape[1] + 1, d.shape[1], device=d.device)
+        return torch.nn.functional.embedding(torch_tokens(d), identity)
+
+    forms = {"zeros + scatter": scatter, "rows of the identity": rows_of_identity}
+    return _case(settings, "alignment", lambda op, x, d: op(d), forms, 0)
+
+
+def pool_by_duration(settings: Settings) -> Iterator[Case]:
+    def index_add(x: Any, d: Any) -> Any:
+        sums = x.new_zeros(d.numel() + 1, x.shape[2])
+        sums.index_add_(0, torch_index(d).ravel(), x.flatten(0, 1))
+        return sums[:-1].view(*d.shape, -1).div_(d.clamp(min=1)[..., None])
+
+    def bags(x: Any, d: Any) -> Any:
+        torch = native.load("torch")
+        real = (torch_index(d).ravel() < d.numel()).nonzero().ravel()
+        starts = d.ravel().cumsum(0) - d.ravel()
+        return torch.nn.functional.embedding_bag(real, x.flatten(0, 1), starts).view(*d.shape, -1)
+
+    forms = {"index_add": index_add, "embedding_bag": bags}
+    return _case(settings, "pool_by_duration", lambda op, x, d: op(x, d), forms, 1e-5)
+
+
+def gaussian_expand(settings: Settings) -> Iterator[Case]:
+    def attend(x: Any, d: Any) -> Any:
+        ends = d.cumsum(1)
+        frames = native.load("torch").arange(int(ends.max()), device=d.device)[:, None]
+        weights = (frames - (ends - d / 2)[:, None]).square_().mul_(-0.1).softmax(2)
+        # Subnormal weights would make the product several times slower.
+        weights.masked_fill_((weights < 1e-20) | (frames >= ends[:, -1:, None]), 0)
+        return weights.to(x.dtype) @ x
+
+    return _case(settings, "gaussian_expand", lambda op, x, d: op(x, d), {"softmax + matmul": attend}, 1e-3)

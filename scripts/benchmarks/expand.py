@@ -1,0 +1,140 @@
+"""Cases of `expand`."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from harness import native
+
+import xops
+from benchmarks import expand_peers as peers
+from benchmarks.cases import Case, Entry, Settings, Target, equals, label, write_floor
+
+SMALL, LARGE, SINGLE = (8, 50, 80), (32, 128, 384), (1, 100, 384)
+# Beyond these many tokens a loop takes seconds.
+_LONGEST_LOOP = {"paddle": 500}
+
+_ANY = "the fastest form in any framework"
+_TORCH = "the fastest torch form"
+
+
+def inputs(settings: Settings, shape: Sequence[int], dtype: Any = None) -> tuple[Any, Any]:
+    return settings.normal(shape, dtype=dtype), np.random.default_rng(1).integers(1, 20, shape[:2])
+
+
+def on_device(settings: Settings, name: str, x: np.ndarray, d: np.ndarray) -> list[Any]:
+    counts = d.astype(np.int32) if name == "jax" else d
+    return [native.tensor(name, array, settings.device) for array in (x, counts)]
+
+
+def _forward(
+    settings: Settings, shape: Sequence[int], targets: Sequence[Target], dtype: Any = None
+) -> Case:
+    x, d = inputs(settings, shape, dtype)
+    expected = xops.reference.expand(x, d)
+
+    def entries(name: str) -> Iterator[Entry]:
+        args = on_device(settings, name, x, d)
+        yield Entry("xops", functools.partial(xops.expand, *args), "xops")
+        for title, fn in peers.regulators(name).items():
+            if title != peers.LOOP or (d.size <= _LONGEST_LOOP.get(name, 5000) and x.itemsize > 2):
+                yield Entry(title, functools.partial(fn, *args))
+        yield from write_floor(name, settings.device, expected.nbytes)
+
+    title = f"expand {label(shape, x.dtype)}"
+    return Case(title, entries, equals(expected), expected.nbytes, targets)
+
+
+def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[Target]) -> Case:
+    x, d = inputs(settings, shape)
+    cotangent = settings.normal((shape[0], d.sum(1).max(), shape[2]))
+    expected = xops.reference.pool_by_duration(cotangent, d, reduce="sum")
+
+    def entries(name: str) -> Iterator[Entry]:
+        if name == "numpy":
+            return
+        data, counts = on_device(settings, name, x, d)
+        given = native.tensor(name, cotangent, settings.device)
+
+        def both(fn: peers.Regulator) -> Any:
+            return native.pull_back(name, lambda x: fn(x, counts), [data], given)[0]
+
+        yield Entry("xops", functools.partial(both, xops.expand), "xops")
+        for title, fn in peers.regulators(name).items():
+            if title == peers.BEST or (title != peers.LOOP and name in ("torch", "jax")):
+                yield Entry(title, functools.partial(both, fn))
+
+    title = f"expand {label(shape, x.dtype)}, forward and backward"
+    return Case(title, entries, equals(expected, 1e-4), 2 * cotangent.nbytes, targets)
+
+
+def _ragged(settings: Settings) -> Case:
+    rng, pool = np.random.default_rng(2), settings.normal((16, 200, 256))
+    batches = [(pool[:, :t], rng.integers(0, 12, (16, t))) for t in rng.integers(20, 201, 300)]
+
+    def entries(name: str) -> Iterator[Entry]:
+        data = {x.shape: on_device(settings, name, x, d)[0] for x, d in batches}
+        placed = [(data[x.shape], native.tensor(name, d, settings.device)) for x, d in batches]
+        wait = native.waiter(name, settings.device)
+
+        def epoch(fn: peers.Regulator) -> Any:
+            for x, d in placed[:-1]:
+                wait(fn(x, d))
+            return fn(*placed[-1])
+
+        if name == "torch":
+            xops.clear_cache()
+        yield Entry("xops", functools.partial(epoch, xops.expand), "xops")
+        # JAX's own forms would compile 300 times.
+        if name != "jax":
+            yield Entry(peers.BEST, functools.partial(epoch, peers.regulators(name)[peers.BEST]))
+
+    return Case(
+        "expand, 300 ragged batches (16, T, 256)",
+        entries,
+        equals(xops.reference.expand(*batches[-1])),
+        sum(16 * 256 * int(d.sum(1).max()) * x.itemsize for x, d in batches),
+        [Target(_TORCH, 1, "torch")],
+        most_compiles=20,
+    )
+
+
+def _channels_first(settings: Settings, shape: Sequence[int]) -> Case:
+    x, d = inputs(settings, shape)
+    x = x.transpose(0, 2, 1)
+    expected = xops.reference.expand(x, d, axis=-1)
+
+    def entries(name: str) -> Iterator[Entry]:
+        data, counts = on_device(settings, name, x, d)
+        yield Entry("xops", lambda: xops.expand(data, counts, axis=-1), "xops")
+        if name == "torch":
+            pad = functools.partial(native.load(name).nn.functional.pad, pad=(0, 1))
+            yield Entry(
+                "gather",
+                lambda: pad(data).gather(2, peers.torch_tokens(counts)[:, None].expand(expected.shape)),
+            )
+
+    title = f"expand (B, C, T) = {label(x.shape, x.dtype)}"
+    return Case(title, entries, equals(expected), expected.nbytes, [Target(_TORCH, 1, "torch")])
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    if settings.shape or settings.device == "gpu":
+        shape = settings.shape or LARGE
+        floor = Target("the floor", 0.8 if settings.device == "gpu" else 0.6, role="floor")
+        yield _forward(settings, shape, [Target(_ANY, 1), floor])
+        yield _with_backward(settings, shape, [Target(_TORCH, 1, "torch")])
+        return
+    loop = Target("the torch loop", 50, "torch", (peers.LOOP,))
+    yield _forward(settings, SMALL, [loop, Target(_ANY, 1), Target(_TORCH, 1, "torch")])
+    yield _forward(settings, LARGE, [Target(_ANY, 2), Target("the floor", 0.6, role="floor")])
+    yield _with_backward(settings, LARGE, [Target(_TORCH, 3, "torch")])
+    yield _ragged(settings)
+
+
+def further_cases(settings: Settings) -> Iterator[Case]:
+    large = settings.shape or LARGE
+    yield _forward(settings, (1, *large[1:]) if settings.shape else SINGLE, [Target(_ANY, 1)])
+    yield _forward(settings, large, [Target(_ANY, 1)], native.BFLOAT16)
+    yield _channels_first(settings, large)

@@ -1,0 +1,175 @@
+"""Times a case's contestants in turns, after checking each one's answer and device."""
+
+import dataclasses
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from harness import cli, machine, native
+
+from benchmarks.cases import Case, Entry, Settings, Target
+
+_TURN_SECONDS = 0.004
+# Lets the last contestant's threads stop spinning.
+_REST_SECONDS = 0.003
+LEAD = "torch"
+
+
+@dataclasses.dataclass
+class Row:
+    framework: str
+    name: str
+    role: str
+    note: str | None = None
+    """Why there is no time."""
+    median: float | None = None
+    spread: float | None = None
+    """The interquartile range, as a share of the median."""
+    ratio: float | None = None
+    """The median over that of xops in the same framework."""
+    gigabytes_per_second: float | None = None
+    first_call: float | None = None
+    compiles: int | None = None
+    peak_bytes: int | None = None
+
+
+@dataclasses.dataclass
+class _Runner:
+    row: Row
+    run: Callable[[], Any]
+    wait: Callable[[Any], object]
+    waits: bool
+    calls: int = 1
+    times: list[float] = dataclasses.field(default_factory=list)
+
+    def time(self, calls: int) -> float:
+        run, wait = self.run, self.wait
+        start = time.perf_counter()
+        if self.waits:
+            for _ in range(calls):
+                wait(run())
+            return (time.perf_counter() - start) / calls
+        result = run()
+        seconds = time.perf_counter() - start
+        wait(result)
+        return seconds
+
+
+def _admit(case: Case, entry: Entry, framework: str, device: str) -> _Runner:
+    row, wait = Row(framework, entry.name, entry.role), native.waiter(framework, device)
+    try:
+        with machine.compiles() as seen:
+            start = time.perf_counter()
+            result = entry.run()
+            wait(result)
+            row.first_call, row.compiles = time.perf_counter() - start, len(seen)
+    except Exception as error:
+        # A peer may lack a dtype or a device; xops may not.
+        if entry.role == "xops":
+            raise
+        row.note = f"failed: {str(error).strip().splitlines()[0][:50]}"
+    else:
+        if entry.role != "floor":
+            if native.device_of(result) != (entry.device or device):
+                row.note = "ran on the wrong device"
+            elif not case.is_right(native.values(result)):
+                row.note = "wrong answer"
+    return _Runner(row, entry.run, wait, entry.waits)
+
+
+def _take_turns(runners: list[_Runner], seconds: float) -> None:
+    rounds = max(3, round(seconds / 0.02))
+    for turn in range(rounds):
+        for runner in runners:
+            spent = sum(runner.times) * runner.calls
+            # A slow contestant's few turns are spread over the whole race.
+            if spent > seconds * (turn + 1) / rounds and turn not in (rounds // 2, rounds - 1):
+                continue
+            time.sleep(_REST_SECONDS)
+            if not runner.times or runner.times[-1] < 0.015:
+                once = runner.time(1)
+                runner.calls = max(1, min(1000, int(_TURN_SECONDS / once)))
+                if once > 0.2:
+                    runner.times.append(once)
+                    continue
+            runner.times.append(runner.time(runner.calls))
+
+
+def race(case: Case, settings: Settings, seconds: float) -> list[Row]:
+    rows, runners = [], []
+    # The lead goes first, so that its first call is the one that compiles.
+    for framework in sorted(settings.frameworks, key=lambda name: name != LEAD):
+        absent = cli.absence(framework, settings.device)
+        if absent:
+            rows.append(Row(framework, "", "absent", absent))
+            continue
+        for entry in case.entries(framework):
+            runner = _admit(case, entry, framework, settings.device)
+            rows.append(runner.row)
+            runners += [] if runner.row.note else [runner]
+    gc.collect()
+    gc.freeze()
+    _take_turns(runners, seconds)
+    gc.unfreeze()
+    for runner in runners:
+        row = runner.row
+        low, row.median, high = statistics.quantiles(runner.times, method="inclusive")
+        row.spread = (high - low) / row.median
+        row.gigabytes_per_second = case.nbytes / row.median / 1e9 or None
+        if case.measures_memory and settings.device == "cpu":
+            machine.release_free_memory()
+            row.peak_bytes = machine.peak_growth(lambda: runner.wait(runner.run()))  # noqa: B023
+    for row in rows:
+        ours = _xops_row(rows, row.framework)
+        if row.median and ours and ours.median:
+            row.ratio = row.median / ours.median
+    return rows
+
+
+def _xops_row(rows: list[Row], framework: str) -> Row | None:
+    return next((r for r in rows if (r.role, r.framework) == ("xops", framework)), None)
+
+
+def _rival(rows: list[Row], target: Target) -> Row | None:
+    matching = [
+        row
+        for row in rows
+        if row.median
+        and row.role == target.role
+        and target.framework in (None, row.framework)
+        and (not target.names or row.name in target.names)
+    ]
+    return min(matching, key=lambda row: row.median or 0, default=None)
+
+
+def judge(case: Case, rows: list[Row]) -> list[dict[str, Any]]:
+    """Each target beside what was measured."""
+    ours, verdicts = _xops_row(rows, LEAD), []
+    if ours is None or ours.median is None:
+        return []
+    for target in case.targets:
+        rival = _rival(rows, target)
+        if rival and rival.median:
+            measured = rival.median / ours.median
+            verdicts.append(
+                {
+                    "text": target.text,
+                    "against": f"{rival.framework}: {rival.name}",
+                    "target": target.factor,
+                    "measured": measured,
+                    "met": measured >= target.factor,
+                }
+            )
+    if case.most_compiles is not None and ours.compiles is not None:
+        verdicts.append(
+            {
+                "text": "compiles, at most",
+                "against": None,
+                "target": case.most_compiles,
+                "measured": ours.compiles,
+                "met": ours.compiles <= case.most_compiles,
+            }
+        )
+    return verdicts

@@ -1,0 +1,100 @@
+"""Results as tables and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Result = dict[str, Any]
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size or unit == "µs":
+            break
+    return f"{seconds / size:.{0 if seconds / size >= 100 else 1 if seconds / size >= 10 else 2}f} {unit}"
+
+
+def _number(value: float | None, suffix: str = "") -> str:
+    return "" if value is None else f"{value:,.{0 if value >= 100 else 2}f}{suffix}"
+
+
+def hardware(machine: dict[str, Any]) -> str:
+    return machine["gpu"] or f"{machine['cpu']}, {machine['cores']} cores"
+
+
+def print_machine(console: Console, machine: dict[str, Any]) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    console.print(f"{hardware(machine)}; Python {machine['python']}; {versions}", highlight=False)
+
+
+def print_case(console: Console, result: Result, device: str) -> None:
+    table = Table("framework", "contestant", title=f"{result['title']} on the {device.upper()}", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    memory = any(row["peak_bytes"] is not None for row in result["rows"])
+    for heading in ("median", "spread", "÷ xops", "GB/s", "first call", *["peak MB"] * memory):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in result["rows"]:
+        if row["note"]:
+            table.add_row(row["framework"], f"{row['name']} ({row['note']})".strip(), style="dim")
+            continue
+        table.add_row(
+            row["framework"],
+            row["name"],
+            _time(row["median"]),
+            f"{row['spread']:.0%}",
+            _number(row["ratio"]),
+            _number(row["gigabytes_per_second"]),
+            _time(row["first_call"]),
+            *([_number(row["peak_bytes"] / 1e6)] if memory else []),
+            style="bold" if row["role"] == "xops" else None,
+        )
+    console.print(table)
+
+
+def print_targets(console: Console, results: Sequence[Result]) -> None:
+    title = "Targets: the speed of xops on torch tensors over the rival's"
+    table = Table("case", "rival", "target", "measured", "", title=title, box=box.SIMPLE_HEAD)
+    for result in results:
+        for verdict in result["targets"]:
+            timed = verdict["against"] is not None
+            table.add_row(
+                result["title"],
+                verdict["text"] + (f" ({verdict['against']})" if timed else ""),
+                f"{verdict['target']:.2g}",
+                _number(verdict["measured"]) if timed else str(verdict["measured"]),
+                "[green]met" if verdict["met"] else "[red]missed",
+            )
+    if table.row_count:
+        console.print(table)
+
+
+def plot(results: Sequence[Result], machine: dict[str, Any], path: str | Path) -> None:
+    """For each case, xops in the first framework against the fastest peer in any."""
+    from matplotlib.figure import Figure
+
+    bars = {}
+    for result in results:
+        timed = [row for row in result["rows"] if row["median"]]
+        ours = [row["median"] for row in timed if row["role"] == "xops"]
+        peers = [row["median"] for row in timed if row["role"] == "peer"]
+        if ours and peers:
+            bars[result["title"]] = min(peers) / ours[0]
+    figure = Figure(figsize=(9, 1.4 + 0.26 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2a7ab0" if ratio >= 1 else "#c8602a" for ratio in bars.values()]
+    drawn = axes.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, color=colours)
+    axes.bar_label(drawn, [f"{ratio:.2g}" for ratio in bars.values()], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlim(min([1, *bars.values()]) / 2, max([1, *bars.values()]) * 2)
+    axes.margins(y=0.01)
+    axes.invert_yaxis()
+    axes.set_xlabel("time of the fastest peer ÷ time of xops")
+    figure.suptitle(hardware(machine))
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,75 @@
+"""What a run ran on, and what it used."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import platform
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cpuinfo
+import jax
+import psutil
+
+import xops
+from harness import native
+
+
+def describe(device: str, frameworks: Sequence[str]) -> dict[str, Any]:
+    names = [name for name in dict.fromkeys(["jax", *frameworks]) if native.is_installed(name)]
+    return {
+        "device": device,
+        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.processor()),
+        "cores": os.cpu_count(),
+        "gpu": jax.devices()[0].device_kind if device == "gpu" else None,
+        "python": platform.python_version(),
+        "versions": {"xops": xops.__version__, **{name: native.version(name) for name in names}},
+    }
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def release_free_memory() -> None:
+    """Makes glibc give back what it holds, so that the next call's needs show."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def peak_growth(fn: Callable[[], object]) -> int:
+    """The most that resident memory rose during `fn`, sampled each millisecond."""
+    done, seen = threading.Event(), [resident()]
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            seen.append(resident())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        _held = fn()
+        seen.append(resident())
+    finally:
+        done.set()
+        watcher.join()
+    return max(seen) - seen[0]
+
+
+@contextlib.contextmanager
+def compiles() -> Iterator[list[float]]:
+    """A list that gains the seconds of each program that XLA compiles."""
+    seen: list[float] = []
+
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
