@@ -2,13 +2,16 @@
 
 import functools
 import gc
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from interop import _pool
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
+_LONGEST_KEY = 4096
 _caches: list[Any] = []
 
 
@@ -20,6 +23,29 @@ def bounded(size: int) -> Callable[[F], F]:
         return cast(F, _caches[-1])
 
     return decorate
+
+
+@bounded(256)
+def _slot(key: Hashable) -> list[Any]:
+    return []
+
+
+def remembered(make: Callable[..., T], data: Any, layout: Hashable, *args: Any) -> T:
+    """`make(data, layout, *args)`, remembered by `layout` and the exact `args`.
+
+    `make` may use no more of `data` than `layout` says, and must not keep it.
+
+    Checking and planning a small call take longer than its kernel. The pickle is only a key: it
+    is quick to make, tells 1 from 1.0 and True, and takes lists.
+    """
+    try:
+        key = pickle.dumps(args)
+    except Exception:  # Whatever cannot be pickled is for `make` to refuse.
+        return make(data, layout, *args)
+    slot = _slot((make, layout, key)) if len(key) < _LONGEST_KEY else []
+    if not slot:
+        slot.append(make(data, layout, *args))
+    return slot[0]
 
 
 def clear_cache() -> None:

@@ -75,7 +75,7 @@ def to(
         return _through_dlpack(source, x, target, goal, want, sharing)
 
     moved = map_tensors(move, tree)
-    if narrowed and not jax.config.jax_enable_x64:
+    if narrowed and not jax.enable_x64.value:
         warnings.warn(
             f"JAX holds this {' and '.join(sorted(narrowed))} data whole, but narrows it to 32 "
             "bits at the first operation. Turn on jax_enable_x64, or cast the data first.",

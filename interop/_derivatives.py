@@ -61,7 +61,9 @@ class _Derivative:
             results = self.kernel(*(chosen.get(i, a) for i, a in enumerate(arrays)), *self.static)
             return tuple(r for r in results if is_inexact(r.dtype))
 
-        return self.apply(inexact_results, tuple(arrays[i] for i in self.slots), tuple(operands[:count]))
+        return self.apply(
+            inexact_results, tuple(arrays[i] for i in self.slots), tuple(operands[:count])
+        )
 
 
 def _pull_back(fn: Callable[..., Any], primals: Any, cotangents: Any) -> tuple[Any, ...]:

@@ -81,8 +81,9 @@ class Adapter(Protocol):
 
 
 _MOST_TYPES = 512
-_PLAIN = dict.fromkeys((type(None), bool, int, float, str, list, tuple))
-BY_TYPE: dict[type, Adapter | None] = dict(_PLAIN)
+PLAIN = frozenset((type(None), bool, int, float, str, list, tuple))
+"""Most arguments are of these types, which a hot loop can pass over without a call."""
+BY_TYPE: dict[type, Adapter | None] = dict.fromkeys(PLAIN)
 _LOADED: dict[str, Any] = {}
 
 

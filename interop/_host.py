@@ -1,6 +1,5 @@
 """Runs a kernel on host memory: NumPy views in, writable NumPy arrays over XLA's results out."""
 
-import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,14 +10,24 @@ import numpy as np
 from interop import _pool, _private_jax, _process
 from interop._cache import bounded
 from interop._device import MOST_PROGRAMS, raise_if_out_of_memory, usual_promotion
-from interop._memory import DTYPES, WIDE, aligned_empty, array_at, unsupported_dtype
+from interop._memory import (
+    DTYPES,
+    WIDE,
+    aligned_copy,
+    aligned_empty,
+    array_at,
+    row_major_refusal,
+    unsupported_dtype,
+)
 from interop._op import Call
 
 # From about here malloc gives memory back to the system, and a fresh result faults it in again:
 # 180 us against 60 for 1.5 MB.
 _REUSE_FROM = 512 << 10
 # Waking a second thread costs about 30 us, more than it saves on less memory than this.
-_PARALLEL_FROM = 3 << 20
+_PARALLEL_FROM = 1 << 20
+# NumPy copies into huge pages from here, and XLA never: 20 ms against 50 for 69 MB.
+_STAGED_FROM = 4 << 20
 
 Kernel = Callable[..., tuple[Any, ...]]
 Signature = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]
@@ -53,6 +62,7 @@ class Program:
             if self._reuses:
                 specs.append(jax.ShapeDtypeStruct(*self._results[0]))
                 self._wide |= results[0].dtype in WIDE
+            self._has_large_input = any(_nbytes(spec) >= _STAGED_FROM for spec in given)
             small = sum(map(_nbytes, (*given, *results))) < _PARALLEL_FROM
             lowered = jax.jit(
                 lambda *arrays: body(*arrays[: len(signature)]),
@@ -61,50 +71,66 @@ class Program:
                 donate_argnums=len(signature) if self._reuses else (),
                 keep_unused=self._reuses,
             ).lower(*specs)
-            serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+            serial: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
             self._compiled = lowered.compile(serial if small else None)
 
     def __call__(
         self,
-        arrays: Sequence[np.ndarray | None],
+        arrays: Sequence[Any],
         shape: Sequence[int] | None = None,
         dtype: np.dtype | None = None,
     ) -> list[np.ndarray]:
         """The results; the first one's leading bytes are read as `shape` and `dtype` if given."""
-        _process.refuse_if_forked()
-        kind = self._results[0] if self._results else None
-        if self._reuses and kind:
-            spare = _pool.take(kind)
+        if _process.forked:
+            _process.refuse_if_forked()
+        if self._has_large_input:
+            arrays = [_shareable(array) for array in arrays]
+        kinds = self._results
+        if self._reuses:
+            spare = _pool.take(kinds[0])
             # XLA never writes into memory that it does not own, so this stands in for a spare.
-            arrays = (*arrays, aligned_empty(*kind) if spare is None else spare)
+            arrays = (*arrays, aligned_empty(*kinds[0]) if spare is None else spare)
+        views: list[np.ndarray] = []
         try:
-            with jax.enable_x64(True) if self._wide else _AS_IT_IS:
+            if self._wide:
+                with jax.enable_x64(True):
+                    results = self._compiled(*arrays)
+            else:
                 results = self._compiled(*arrays)
-            # Even a blocking client returns early if it is still copying an unaligned input.
-            addresses = [result.block_until_ready().unsafe_buffer_pointer() for result in results]
+            for result, kind in zip(results, kinds, strict=True):
+                # Even a blocking client returns early if it is still copying an unaligned input.
+                address = result.block_until_ready().unsafe_buffer_pointer()
+                if not views:
+                    result = _pool.Lease(kind, result, self._nbytes) if self._reuses else result
+                    kind = kind[0] if shape is None else shape, kind[1] if dtype is None else dtype
+                views.append(array_at(address, kind[0], kind[1], result))
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise
-        if kind is None:
-            return []
-        owner = _pool.Lease(kind, results[0], self._nbytes) if self._reuses else results[0]
-        shape, dtype = kind[0] if shape is None else shape, kind[1] if dtype is None else dtype
-        views = [array_at(addresses[0], shape, dtype, owner)]
-        for i in range(1, len(results)):
-            views.append(array_at(addresses[i], *self._results[i], results[i]))
         return views
 
 
-_AS_IT_IS = contextlib.nullcontext()
+def _shareable(array: np.ndarray | None) -> np.ndarray | None:
+    if array is None or array.nbytes < _STAGED_FROM or not row_major_refusal(array):
+        return array
+    return aligned_copy(array)
+
 
 program = bounded(MOST_PROGRAMS)(Program)
 
 
 def run_call(call: Call, x64: bool = True) -> list[np.ndarray]:
-    results = run_on_host(call.kernel, call.arrays, call.static, x64=x64)
+    results = program_for(call.kernel, call.arrays, call.static, x64)(call.arrays)
     if call.verify is not None:
         call.verify(*results)
     return results
+
+
+def program_for(
+    kernel: Kernel, arrays: Sequence[Any], static: tuple[Hashable, ...] = (), x64: bool = True
+) -> Program:
+    signature = tuple([None if a is None else (a.shape, a.dtype) for a in arrays])
+    return program(kernel, static, signature, x64)
 
 
 def run_on_host(
@@ -113,7 +139,5 @@ def run_on_host(
     static: tuple[Hashable, ...] = (),
     shape: Sequence[int] | None = None,
     dtype: np.dtype | None = None,
-    x64: bool = True,
 ) -> list[np.ndarray]:
-    signature = tuple([None if a is None else (a.shape, a.dtype) for a in arrays])
-    return program(kernel, static, signature, x64)(arrays, shape, dtype)
+    return program_for(kernel, arrays, static)(arrays, shape, dtype)

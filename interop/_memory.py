@@ -21,7 +21,7 @@ EXTENDED = {
     np.dtype(jnp.float8_e5m2): 12,
 }
 
-_NATIVE = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+_NATIVE = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _NATIVE), *EXTENDED)}
 """Every element type that crosses between frameworks, by name."""
 
@@ -80,7 +80,7 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-class _Window(ctypes.Array):  # type: ignore[type-arg]
+class _Window(ctypes.Array):
     """Exposes any address as a writable buffer. One type serves all sizes: ctypes keeps each."""
 
     _type_ = ctypes.c_char
@@ -99,7 +99,7 @@ def array_at(
     if 0 in shape:
         return aligned_empty(shape, dtype)
     below = 0 if strides is None else -extent(shape, strides)[0]
-    window = _Window.from_address(address - below)
+    window: Any = _Window.from_address(address - below)
     window.owner = owner
     return np.ndarray(shape, dtype, window, below, strides)
 

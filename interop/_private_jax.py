@@ -11,7 +11,8 @@ import numpy as np
 def _blocking_cpu() -> Any:
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 @functools.cache

@@ -15,12 +15,12 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 _lock = threading.Lock()
 _used = False
-_forked = False
+forked = False
 
 
 def _after_fork() -> None:
-    global _forked
-    _forked = _used or _private_jax.backends_started()
+    global forked
+    forked = _used or _private_jax.backends_started()
 
 
 if hasattr(os, "register_at_fork"):
@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 def refuse_if_forked() -> None:
     """XLA's threads do not survive a fork, and a call that needs them would wait for ever."""
-    if _forked:
+    if forked:
         raise RuntimeError(
             "xops cannot run in a process that was forked after its parent ran JAX. Start workers "
             "with 'spawn' or 'forkserver', as in DataLoader(..., multiprocessing_context='spawn')."
@@ -78,7 +78,7 @@ def memory_beside(array: Any) -> int | None:
         return None
     if not isinstance(array, jax.Array):
         return host_memory() if hasattr(array, "__array__") else None
-    sharding = array.sharding
+    sharding: Any = array.sharding
     device = next(iter(sharding.addressable_devices))
     if device.platform == "cpu":
         return host_memory() * len({d.process_index for d in sharding.device_set})

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from interop._device import run_on_device
-from interop._frameworks import Adapter, adapter_named, adapter_of
+from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of
 from interop._host import run_call
 from interop._op import Array, Call, Op, Tensor
 
@@ -32,8 +32,8 @@ def leader(args: Sequence[Any]) -> Adapter:
     first = adapter_of(args[0])
     if first is not None and first.NAME != "numpy":
         return first
-    for arg in args:
-        adapter = adapter_of(arg)
+    for arg in args[1:]:
+        adapter = None if type(arg) in PLAIN else adapter_of(arg)
         if adapter is not None and adapter.is_symbolic(arg):
             return adapter
     return first or adapter_named("numpy")
@@ -63,7 +63,7 @@ def snapshot(arg: Any) -> Any:
 
 
 def compute_on_host(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
-    arrays = [host_value(arg) for arg in args]
+    arrays = [arg if type(arg) in PLAIN else host_value(arg) for arg in args]
     if op.host is not None:
         results = op.host(*arrays)
         if results is not None:
@@ -96,7 +96,7 @@ def run(home: Adapter, op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
             device = home.device(arg)
             break
     if device == "cpu" and not is_general():
-        return [home.from_host(result) for result in compute_on_host(op, args)]
+        return list(map(home.from_host, compute_on_host(op, args)))
     results = run_on_device(op.plan(*[device_value(arg, device) for arg in args]), op.x64)
     if device == "cpu":
         # There is no stream to order: the inputs are free only once the kernel has read them.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from interop import _process
 from interop._adapters.marks import entry_point
@@ -60,7 +59,12 @@ class _Flat:
     """`fn` for one structure, signature and mode, as a kernel from arrays to arrays."""
 
     def __init__(
-        self, function: _Function, tree: Any, keys: tuple[Any, ...], specs: tuple[Any, ...], x64: bool
+        self,
+        function: _Function,
+        tree: Any,
+        keys: tuple[Any, ...],
+        specs: tuple[Any, ...],
+        x64: bool,
     ) -> None:
         self._fn, self._tree = function.fn, tree
         self._leaves = [_ARRAY if key is None else key[0] for key in keys]
@@ -81,7 +85,7 @@ class _Flat:
         leaves, tree = jax.tree_util.tree_flatten(self._fn(*args, **kwargs))
         slots, results = [], []
         for leaf in leaves:
-            if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            if adapter_of(leaf) is not None:
                 slots.append(_Slot(jax.random.key_impl(leaf)) if is_key(leaf) else _ARRAY)
                 results.append(jax.random.key_data(leaf) if is_key(leaf) else leaf)
             else:
@@ -114,7 +118,7 @@ class _Flat:
 _flat = bounded(MOST_PROGRAMS)(_Flat)
 
 
-def _static_key(leaf: Any) -> Hashable:
+def _static_key(leaf: Any) -> tuple[Any, ...]:
     try:
         hash(leaf)
     except TypeError:
@@ -153,7 +157,7 @@ def _call(name: str, args: Any, kwargs: Any) -> Any:
     if in_graph:
         # Sizes are part of the program, so a symbolic one is fixed at its present value.
         specs = [(tuple(n and int(n) for n in shape), dtype) for shape, dtype in specs]
-    flat = _flat(function, tree, tuple(keys), tuple(specs), jax.config.jax_enable_x64)
+    flat = _flat(function, tree, tuple(keys), tuple(specs), jax.enable_x64.value)
     if in_graph and flat.op not in function.in_graphs:
         function.in_graphs.append(flat.op)
     if home.NAME == "jax":

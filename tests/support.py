@@ -9,7 +9,9 @@ import numpy as np
 from harness import ROOT, native
 from harness.native import BFLOAT16, tensor, values
 
-DTYPES = [np.dtype(name) for name in "? u1 i2 i4 i8 f2 f4 f8 c8 c16".split()] + [BFLOAT16]
+DTYPES = [
+    np.dtype(name) for name in ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
+] + [BFLOAT16]
 
 
 def random_bits(rng, shape, dtype):
@@ -46,7 +48,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def gradients(framework, fn, arrays, cotangent):
     inputs = [tensor(framework, array) for array in arrays]
-    return [values(g) for g in native.pull_back(framework, fn, inputs, tensor(framework, cotangent))]
+    return [
+        values(g) for g in native.pull_back(framework, fn, inputs, tensor(framework, cotangent))
+    ]
 
 
 def numeric_gradient(fn, x, cotangent, step=1e-6):
@@ -65,7 +69,9 @@ def layouts(framework, array):
     if framework in ("jax", "tensorflow"):
         return made
     turned = tensor(framework, array.transpose(2, 1, 0))
-    made["transposed"] = turned.permute(2, 1, 0) if framework == "torch" else turned.transpose((2, 1, 0))
+    made["transposed"] = (
+        turned.permute(2, 1, 0) if framework == "torch" else turned.transpose((2, 1, 0))
+    )
     made["stepped"] = tensor(framework, array.repeat(2, 1))[:, ::2]
     made["offset"] = tensor(framework, np.concatenate([array[:1], array]))[1:]
     if framework != "torch":

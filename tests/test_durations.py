@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from harness.machine import compiles
 from harness.native import BFLOAT16, tensor, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from harness.machine import compiles
 from support import (
     assert_close,
     assert_indices,
@@ -191,8 +191,12 @@ def test_gaussian_gradients_reach_the_durations(differentiable, route):
         [x.astype("f4"), durations.astype("f4")],
         cotangent.astype("f4"),
     )
-    by_x = numeric_gradient(lambda x: reference.gaussian_expand(x, durations, **options), x, cotangent)
-    by_d = numeric_gradient(lambda d: reference.gaussian_expand(x, d, **options), durations, cotangent)
+    by_x = numeric_gradient(
+        lambda x: reference.gaussian_expand(x, durations, **options), x, cotangent
+    )
+    by_d = numeric_gradient(
+        lambda d: reference.gaussian_expand(x, d, **options), durations, cotangent
+    )
     assert_close(got[0], by_x)
     assert_close(got[1], by_d)
 
@@ -200,9 +204,13 @@ def test_gaussian_gradients_reach_the_durations(differentiable, route):
 def test_every_layout(framework):
     x = np.arange(1, 61, dtype="f4").reshape(3, 4, 5)
     for view in layouts(framework, x).values():
-        assert_close(xops.pool_by_duration(view, DURATIONS), reference.pool_by_duration(x, DURATIONS))
+        assert_close(
+            xops.pool_by_duration(view, DURATIONS), reference.pool_by_duration(x, DURATIONS)
+        )
         assert_close(xops.gaussian_expand(view, DURATIONS), reference.gaussian_expand(x, DURATIONS))
-        assert_indices(xops.scale_durations(view, 0.3), reference.scale_durations(x, 0.3), framework)
+        assert_indices(
+            xops.scale_durations(view, 0.3), reference.scale_durations(x, 0.3), framework
+        )
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness.machine import compiles
 from harness.native import BFLOAT16, tensor, values
 from hypothesis import given
 from hypothesis import strategies as st
-from harness.machine import compiles
 from support import (
     DTYPES,
     assert_close,
@@ -169,7 +169,9 @@ def test_gradients_are_sums_over_each_tokens_frames(differentiable, route, optio
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 4, 4)).astype("f4")
     cotangent = rng.integers(-9, 9, reference.expand(x, DURATIONS, **options).shape).astype("f4")
-    (got,) = gradients(differentiable, lambda x: xops.expand(x, DURATIONS, **options), [x], cotangent)
+    (got,) = gradients(
+        differentiable, lambda x: xops.expand(x, DURATIONS, **options), [x], cotangent
+    )
     axis = options.get("axis")
     assert_close(got, reference.pool_by_duration(cotangent, DURATIONS, axis=axis, reduce="sum"), 0)
 
@@ -203,7 +205,9 @@ def test_composes_with_vmap_scan_and_grad():
 
     assert_same(jax.vmap(one)(x, DURATIONS), expected)
     assert_same(jax.lax.scan(lambda _, row: (0, one(*row)), 0, (x, DURATIONS))[1], expected)
-    twice = jax.jit(jax.grad(lambda s: jax.grad(lambda s: (one(x[0] * s, DURATIONS[0]) ** 2).sum())(s)))
+    twice = jax.jit(
+        jax.grad(lambda s: jax.grad(lambda s: (one(x[0] * s, DURATIONS[0]) ** 2).sum())(s))
+    )
     assert_close(twice(1.0), 2 * (expected[0] ** 2).sum())
 
 

@@ -13,7 +13,9 @@ def run_onnx(spec, x):
 
     model = export.onnx_slice(spec, x.dtype.name)
     onnx.checker.check_model(model, full_check=True)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
     return session.run(None, {"x": x})[0]
 
 
@@ -39,7 +41,9 @@ def test_bad_specs():
 @given(slicings())
 def test_a_spec_read_as_tensorrt_reads_it_is_the_slice(case):
     spec, x = export.strided_slice_as_slice(*case), counting(case[0])
-    axes = [s + np.arange(n) * k for s, n, k in zip(spec.start, spec.size, spec.stride, strict=True)]
+    axes = [
+        s + np.arange(n) * k for s, n, k in zip(spec.start, spec.size, spec.stride, strict=True)
+    ]
     assert all((axis >= 0).all() for axis in axes)
     assert_same(x[np.ix_(*axes)].reshape(spec.output_shape), reference.strided_slice(x, *case[1:]))
 

@@ -29,7 +29,9 @@ def test_the_sampler_is_categorical_and_ends_a_sequential():
     key = jax.random.key(0)
     options = {"temperature": 0.5, "top_k": 2, "num_samples": 5}
     sampler = xops.nn.Sampler(**options)
-    assert_close(sampler(logits=X[0, 0], key=key), xops.categorical(logits=X[0, 0], key=key, **options), 0)
+    assert_close(
+        sampler(logits=X[0, 0], key=key), xops.categorical(logits=X[0, 0], key=key, **options), 0
+    )
     assert xops.nn.Sampler()(probs=jnp.array([0, 1, 0]), key=key) == 1
     layer = eqx.nn.Linear(4, 9, key=key)
     greedy = eqx.nn.Sequential([layer, xops.nn.Sampler(temperature=0)])

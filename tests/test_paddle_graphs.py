@@ -39,7 +39,9 @@ def test_a_parameter_as_the_data(full_graph):
             return xops.expand(self.rows, d) * 2
 
     layer = Table()
-    paddle.jit.to_static(layer, full_graph=full_graph, backend=None)(paddle.to_tensor([2, 0, 1])).sum().backward()
+    paddle.jit.to_static(layer, full_graph=full_graph, backend=None)(
+        paddle.to_tensor([2, 0, 1])
+    ).sum().backward()
     assert layer.rows.grad.tolist() == [[4, 4], [0, 0], [2, 2]]
 
 
@@ -48,7 +50,10 @@ def test_a_static_sampler_draws_afresh(full_graph):
     def sample(x):
         return xops.categorical(logits=x)
 
-    static, logits = paddle.jit.to_static(sample, full_graph=full_graph, backend=None), paddle.zeros([8, 1000])
+    static, logits = (
+        paddle.jit.to_static(sample, full_graph=full_graph, backend=None),
+        paddle.zeros([8, 1000]),
+    )
     assert static(logits).tolist() != static(logits).tolist()
 
 
@@ -72,7 +77,9 @@ def test_a_second_derivative():
     cubes = (xops.expand(x, [2, 1]) ** 3).sum()
     (first,) = paddle.grad(cubes, x, create_graph=True)
     assert paddle.grad(first.sum(), x)[0].tolist() == [12, 12]
-    (first,) = paddle.grad(xops.interop.wrap(lambda x: x**2)(x).square().sum(), x, create_graph=True)
+    (first,) = paddle.grad(
+        xops.interop.wrap(lambda x: x**2)(x).square().sum(), x, create_graph=True
+    )
     assert paddle.grad(first.sum(), x)[0].tolist() == [12, 48]
 
 

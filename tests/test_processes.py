@@ -35,7 +35,9 @@ def test_importing_touches_nothing():
 
 
 def test_the_users_preallocation_stands():
-    code = "import os, xops; xops.expand([1], [2]); print(os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    code = (
+        "import os, xops; xops.expand([1], [2]); print(os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    )
     assert run_code(code, XLA_PYTHON_CLIENT_PREALLOCATE="true").split()[-1] == "true"
 
 
@@ -65,7 +67,10 @@ def test_the_persistent_compile_cache_is_used(tmp_path):
         xops.categorical(logits=[1.0, 2.0, 3.0], seed=0)
         print("hits", sum(event.endswith("cache_hits") for event in hits))
     """
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     assert "hits 0" in run_code(code, **cache)
     assert "hits 1" in run_code(code, **cache)
 

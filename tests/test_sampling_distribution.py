@@ -48,9 +48,14 @@ def test_the_test_rejects_a_slightly_biased_sampler():
 def test_filtered_draws_fit(module, options):
     logits = (np.random.default_rng(1).normal(size=333) * 2).astype(BFLOAT16)
     weights = special.softmax(reference.filter_logits(logits, **options).astype("f8"))
-    assert fit(module.categorical(logits=logits, seed=2, num_samples=10**5, **options), weights) > SUSPECT
+    assert (
+        fit(module.categorical(logits=logits, seed=2, num_samples=10**5, **options), weights)
+        > SUSPECT
+    )
     if module is xops:
-        assert fit(xops.categorical(logits=rows(logits, 30_000), seed=2, **options), weights) > SUSPECT
+        assert (
+            fit(xops.categorical(logits=rows(logits, 30_000), seed=2, **options), weights) > SUSPECT
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.6}, {"top_k": 50, "top_p": 0.9}], ids=str)
@@ -80,7 +85,9 @@ def test_a_first_block_far_below_the_rest(shift):
 
 def test_the_mix_up_from_the_docs():
     logits = np.array([10] + [1e-4] * 135, "f4")
-    assert (xops.categorical(logits=logits, seed=0, num_samples=10**6) == 0).mean() == pytest.approx(0.9939, abs=3e-4)
+    assert (
+        xops.categorical(logits=logits, seed=0, num_samples=10**6) == 0
+    ).mean() == pytest.approx(0.9939, abs=3e-4)
     with pytest.warns(UserWarning, match="look like probabilities"):
         mistaken = xops.categorical(logits=special.softmax(logits), seed=0, num_samples=10**6)
     assert (mistaken == 0).mean() == pytest.approx(0.0196, abs=6e-4)
@@ -192,5 +199,7 @@ def test_wide_arithmetic_equals_pythons():
         return np.asarray(x.high).astype(object) * 2**32 + np.asarray(x.low).astype(object)
 
     assert (join(wide.running_sum(split(a))) == a.cumsum()).all()
-    short = a.astype(object) * b.astype(object) // 2**64 - join(wide.fraction_of(split(a), split(b)))
+    short = a.astype(object) * b.astype(object) // 2**64 - join(
+        wide.fraction_of(split(a), split(b))
+    )
     assert set(short) <= {0, 1, 2}

@@ -62,7 +62,9 @@ def test_mixed_rows_equal_the_reference_and_draws_stay_inside(classes, dtype):
     assert_same(kept(got), kept(expected))
     assert_close(got, expected, 1e-6)
     for step in range(5):
-        draws, logprobs = xops.categorical(logits=logits, seed=0, step=step, return_logprobs=True, **options)
+        draws, logprobs = xops.categorical(
+            logits=logits, seed=0, step=step, return_logprobs=True, **options
+        )
         wanted = special.log_softmax(expected.astype("f8"), -1)[np.arange(48), draws]
         assert np.isfinite(wanted).all()
         assert_close(logprobs, wanted)
@@ -102,7 +104,9 @@ def test_every_framework_and_layout(framework, route):
     logits = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("f4")
     draws = xops.categorical(logits=logits, top_k=3, seed=1)
     for view in layouts(framework, logits).values():
-        assert_same(xops.filter_logits(view, top_k=3), reference.filter_logits(logits, top_k=3), framework)
+        assert_same(
+            xops.filter_logits(view, top_k=3), reference.filter_logits(logits, top_k=3), framework
+        )
         got = xops.categorical(logits=view, top_k=3, seed=1)
         assert native.name_of(got) == framework
         assert_close(got, draws, 0)
@@ -120,7 +124,9 @@ def test_gradients_of_filtered_logits(differentiable):
     def scaled(x, temperature):
         return xops.filter_logits(x, temperature=temperature, top_k=2)
 
-    by_logits, by_temperature = gradients(differentiable, scaled, [logits, np.float32(2)], cotangent)
+    by_logits, by_temperature = gradients(
+        differentiable, scaled, [logits, np.float32(2)], cotangent
+    )
     assert by_logits.tolist() == [0, 3, 0, 4]
     assert by_temperature == -(3 * 6 + 2 * 8) / 4
 

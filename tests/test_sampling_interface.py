@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import native
-from harness.native import BFLOAT16, tensor, values
 from harness.machine import compiles
+from harness.native import BFLOAT16, tensor, values
 from support import assert_close, assert_indices, assert_same
 
 import xops
@@ -44,7 +44,9 @@ def test_other_logits_do_not_warn(route, logits):
 @pytest.mark.parametrize("shape", [(5,), (2, 3, 5), (0, 5)])
 @pytest.mark.parametrize("count", [None, 0, 1, 3])
 def test_shapes(shape, count):
-    samples, logprobs = xops.categorical(logits=np.zeros(shape, "f2"), seed=0, num_samples=count, return_logprobs=True)
+    samples, logprobs = xops.categorical(
+        logits=np.zeros(shape, "f2"), seed=0, num_samples=count, return_logprobs=True
+    )
     assert samples.shape == logprobs.shape == shape[:-1] + (() if count is None else (count,))
     assert (samples.dtype, logprobs.dtype) == (np.int64, np.float32)
     assert_close(logprobs, np.full(samples.shape, -np.log(5)))
@@ -53,7 +55,9 @@ def test_shapes(shape, count):
 def test_a_seed_gives_the_same_draw_everywhere(framework, route):
     seeds = [0, 1, -1, 2**63 - 1, -(2**63), 2**40]
     expected = draw(seed=seeds, step=3)
-    got = xops.categorical(logits=tensor(framework, LOGITS), seed=tensor(framework, seeds), step=tensor(framework, 3))
+    got = xops.categorical(
+        logits=tensor(framework, LOGITS), seed=tensor(framework, seeds), step=tensor(framework, 3)
+    )
     assert_indices(got, expected, framework)
 
 
@@ -71,14 +75,23 @@ def test_seeds_use_all_their_bits_whatever_the_mode():
 def test_keys():
     key, keys = jax.random.key(1), jax.random.split(jax.random.key(2), 6)
     assert draw(key=key) == draw(key=jax.random.PRNGKey(1)) != draw(key=key, step=1)
-    assert jax.vmap(lambda x, k: xops.categorical(logits=x, key=k))(LOGITS, keys).tolist() == draw(key=keys)
+    assert jax.vmap(lambda x, k: xops.categorical(logits=x, key=k))(LOGITS, keys).tolist() == draw(
+        key=keys
+    )
     assert draw(key=jax.random.key(1, impl="rbg")) != draw(key=jax.random.key(2, impl="rbg"))
 
 
 def test_a_seeded_row_ignores_its_place_and_its_neighbours():
     rng = np.random.default_rng(0)
     logits = (rng.normal(size=(6, 9001)) * 2).astype("f4")
-    rows = [{}, {"top_k": 20, "top_p": 0.8}, {"top_p": 0.4}, {"temperature": 0}, {"top_k": 200}, {"top_k": 4000}]
+    rows = [
+        {},
+        {"top_k": 20, "top_p": 0.8},
+        {"top_p": 0.4},
+        {"temperature": 0},
+        {"top_k": 200},
+        {"top_k": 4000},
+    ]
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
     for step in range(8):
         alone = [draw(logits[i], seed=i, step=step, **rows[i]) for i in range(6)]
@@ -88,7 +101,9 @@ def test_a_seeded_row_ignores_its_place_and_its_neighbours():
     assert alone[3] == logits[3].argmax()
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 9}, {"top_p": 0.5}, {"num_samples": 999}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 9}, {"top_p": 0.5}, {"num_samples": 999}], ids=str
+)
 def test_greedy_takes_the_first_maximum(options):
     logits = np.zeros((2, 9001), "f4")
     logits[0, [8000, 4000, 4001]] = 1e-6
@@ -119,7 +134,9 @@ def test_new_option_values_compile_nothing():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"top_k": 5}, {"top_p": 0.5}, {"num_samples": 999}, {"num_samples": 2, "replace": False}], ids=str
+    "options",
+    [{}, {"top_k": 5}, {"top_p": 0.5}, {"num_samples": 999}, {"num_samples": 2, "replace": False}],
+    ids=str,
 )
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 def test_a_bad_row_is_named_or_gives_minus_one(kind, options):
@@ -130,7 +147,9 @@ def test_a_bad_row_is_named_or_gives_minus_one(kind, options):
     got = xops.categorical(**{kind: x}, seed=0, check=False, **options).reshape(5, -1)
     assert (got == -1).all(1).tolist() == [False, True, True, True, kind == "probs"]
     assert (got[0] >= 0).all()
-    for row, words in [(1, "NaN"), (2, r"\+inf"), (3, "no mass"), (4, "negative")][: 3 + (kind == "probs")]:
+    for row, words in [(1, "NaN"), (2, r"\+inf"), (3, "no mass"), (4, "negative")][
+        : 3 + (kind == "probs")
+    ]:
         with pytest.raises(ValueError, match=f"Row 2 of {kind} .*{words}"):
             xops.categorical(**{kind: x[[0, 0, row, 0, 0]]}, seed=0, **options)
 
@@ -181,12 +200,16 @@ def test_a_policy_under_jit_vmap_scan_and_grad():
 
     def episode(logits, key):
         def act(_, step):
-            return None, xops.categorical(logits=logits + mask, key=key, step=step, return_logprobs=True)
+            return None, xops.categorical(
+                logits=logits + mask, key=key, step=step, return_logprobs=True
+            )
 
         return jax.lax.scan(act, None, jnp.arange(20))[1]
 
     def objective(logits):
-        actions, logprobs = jax.vmap(episode, (None, 0))(logits, jax.random.split(jax.random.key(0), 30))
+        actions, logprobs = jax.vmap(episode, (None, 0))(
+            logits, jax.random.split(jax.random.key(0), 30)
+        )
         return logprobs.mean(), actions
 
     gradient, actions = jax.jit(jax.grad(objective, has_aux=True))(jnp.zeros(4))

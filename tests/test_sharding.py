@@ -54,7 +54,12 @@ def exchanged(compiled):
             for types in re.findall(_COLLECTIVE, line):
                 for sizes in re.findall(r"\[([\d,]*)\]", types):
                     yield math.prod(map(int, re.findall(r"\d+", sizes)))
-            inner = [n for callee in re.findall(r"%([\w.-]+)", line) if callee in bodies for n in walk(callee)]
+            inner = [
+                n
+                for callee in re.findall(r"%([\w.-]+)", line)
+                if callee in bodies
+                for n in walk(callee)
+            ]
             if inner and " while(" in line:
                 inner = inner * int(re.search(r'known_trip_count":\{"n":"(\d+)', line)[1])
             yield from inner
@@ -90,7 +95,9 @@ def test_an_open_length_costs_one_scalar(mesh):
     durations = spread(DURATIONS, mesh, "m")
     assert_by_rows(xops.expand(spread(X, mesh, "m"), durations), xops.expand(X, DURATIONS), mesh)
     with jax.enable_x64(True):
-        assert exchanged(jax.jit(lambda d: survey(d, None, False, True)).lower(durations).compile()) == [1]
+        assert exchanged(
+            jax.jit(lambda d: survey(d, None, False, True)).lower(durations).compile()
+        ) == [1]
     with pytest.raises(ValueError, match=r"durations\[0, 0\] is -"):
         xops.expand(spread(X, mesh, "m"), durations - 9)
 
@@ -104,7 +111,13 @@ def test_inside_shard_map(name):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"top_p": 0.5}, {"top_k": 4, "min_p": 0.1}, {"num_samples": 50}, {"num_samples": 2, "replace": False}],
+    [
+        {},
+        {"top_p": 0.5},
+        {"top_k": 4, "min_p": 0.1},
+        {"num_samples": 50},
+        {"num_samples": 2, "replace": False},
+    ],
     ids=str,
 )
 def test_sampling_inside_shard_map(options):
@@ -139,7 +152,9 @@ def test_every_kernel_lowers_for_cuda_with_no_host_callback(name):
     op = OPS.get(name, lambda x, d: xops.as_strided(x, (5, 5), (1, 1)))
     module = jax.export.export(jax.jit(op), platforms=["cuda"])(X, DURATIONS).mlir_module()
     assert "stablehlo" in module
-    assert not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", re.sub(r"loc\(.*", "", module))
+    assert not re.search(
+        "callback|infeed|outfeed|stablehlo.(send|recv)", re.sub(r"loc\(.*", "", module)
+    )
 
 
 def test_an_array_on_another_cpu_device_stays_there():

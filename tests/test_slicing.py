@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import native
+from harness.machine import compiles
 from harness.native import BFLOAT16, tensor, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import patterns, slicings
-from harness.machine import compiles
 from support import DTYPES, assert_close, assert_same, gradients, layouts, random_bits, run_code
 
 import xops
@@ -77,9 +77,16 @@ def test_patterns_and_select_equal_torchs(case, data):
 def test_every_layout(framework, route, dtype):
     x = (counting((3, 4, 5)) + 1).astype(dtype)
     for view in layouts(framework, x).values():
-        assert_close(xops.strided_slice(view, [1, 2], [1, None], [9, 0], [2, -2]), x[:, 1::2, :0:-2], 0)
-        assert_same(xops.select(view, 1, -1), x[:, -1] if dtype != np.complex64 else values(view)[:, -1].astype(dtype))
-        assert_close(xops.as_strided(view, (2, 3), (7, 2), 4), x.ravel()[[[4, 6, 8], [11, 13, 15]]], 0)
+        assert_close(
+            xops.strided_slice(view, [1, 2], [1, None], [9, 0], [2, -2]), x[:, 1::2, :0:-2], 0
+        )
+        assert_same(
+            xops.select(view, 1, -1),
+            x[:, -1] if dtype != np.complex64 else values(view)[:, -1].astype(dtype),
+        )
+        assert_close(
+            xops.as_strided(view, (2, 3), (7, 2), 4), x.ravel()[[[4, 6, 8], [11, 13, 15]]], 0
+        )
 
 
 def test_bounds_that_others_get_wrong(route):
@@ -93,7 +100,10 @@ def test_bounds_that_others_get_wrong(route):
 def test_bounds_may_be_tensors_of_any_framework(framework):
     bounds = [tensor(framework, [value]) for value in (0, 1, 9, 2)]
     assert xops.strided_slice(np.arange(5), *bounds).tolist() == [1, 3]
-    assert xops.strided_slice(np.arange(5), *([b[0]] for b in bounds), copy=False).tolist() == [1, 3]
+    assert xops.strided_slice(np.arange(5), *([b[0]] for b in bounds), copy=False).tolist() == [
+        1,
+        3,
+    ]
     assert xops.select(np.arange(5), 0, tensor(framework, -2)) == 3
 
 
@@ -230,7 +240,12 @@ def test_loops_compile_once(framework, route):
 
 @pytest.mark.parametrize(
     ("shape", "strides", "gathers"),
-    [((2, 3), (14, 2), False), ((7, 5), (1, 7), False), ((3, 4), (0, -2), False), ((3, 3), (1, 1), True)],
+    [
+        ((2, 3), (14, 2), False),
+        ((7, 5), (1, 7), False),
+        ((3, 4), (0, -2), False),
+        ((3, 3), (1, 1), True),
+    ],
 )
 def test_only_overlap_needs_a_gather(shape, strides, gathers):
     lowered = jax.jit(lambda x: xops.as_strided(x, shape, strides, 6)).lower(jnp.ones((6, 7)))

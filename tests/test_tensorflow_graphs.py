@@ -23,7 +23,9 @@ def outcome(fn, x, d):
 
 def assert_as_eager(run, case):
     for d in map(tf.constant, DURATIONS):
-        for got, expected in zip(run(tf.constant(X), d), outcome(case, tf.constant(X), d), strict=True):
+        for got, expected in zip(
+            run(tf.constant(X), d), outcome(case, tf.constant(X), d), strict=True
+        ):
             assert got.dtype == expected.dtype
             assert_close(got, expected.numpy())
 
@@ -92,7 +94,9 @@ def test_a_graph_keeps_float64():
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_compiled_sampler_draws_afresh(jit_compile):
     sample = tf.function(lambda x: xops.categorical(logits=x), jit_compile=jit_compile)
-    assert sample(tf.zeros((8, 1000))).numpy().tolist() != sample(tf.zeros((8, 1000))).numpy().tolist()
+    assert (
+        sample(tf.zeros((8, 1000))).numpy().tolist() != sample(tf.zeros((8, 1000))).numpy().tolist()
+    )
 
 
 @pytest.mark.parametrize("compile", [lambda fn: fn, tf.function], ids=["eager", "function"])

@@ -110,7 +110,9 @@ def test_func_transforms(case):
 
     assert_close(torch.func.grad(total)(x), gradient.numpy())
     assert_close(torch.func.jvp(total, (x,), (x,))[1], (gradient * x).sum().numpy(), 1e-4)
-    assert_close(torch.func.vmap(torch.func.grad(total))(torch.stack([2 * x, x]))[1], gradient.numpy())
+    assert_close(
+        torch.func.vmap(torch.func.grad(total))(torch.stack([2 * x, x]))[1], gradient.numpy()
+    )
 
 
 def test_vmap_refuses_lengths_that_differ():
@@ -151,7 +153,9 @@ def test_inputs_may_be_overwritten_before_backward():
 
 
 def test_a_compiled_sampler_draws_afresh():
-    sample = torch.compile(lambda x: xops.categorical(logits=x), fullgraph=True, backend="aot_eager")
+    sample = torch.compile(
+        lambda x: xops.categorical(logits=x), fullgraph=True, backend="aot_eager"
+    )
     logits = torch.zeros(8, 1000)
     torch.manual_seed(0)
     first, second = sample(logits), sample(logits)

@@ -22,7 +22,10 @@ class Regulator(torch.nn.Module):
             xops.select(x, 1, -1),
             xops.strided_slice(x, [1, 2], [99999, 1], [-99999, None], [-2, 2]),
             xops.strided_slice(x, [1], [-60], [-70], [-1]),
-            *(xops.scale_durations(predicted, 0.5, rounding=r) for r in ("half_up", "ceil", "cumulative")),
+            *(
+                xops.scale_durations(predicted, 0.5, rounding=r)
+                for r in ("half_up", "ceil", "cumulative")
+            ),
         )
 
 

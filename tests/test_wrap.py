@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import native
-from harness.native import tensor
 from harness.machine import compiles
+from harness.native import tensor
 from support import assert_close, assert_same, gradients
 
 from xops import interop

@@ -17,18 +17,20 @@ from interop._run import host_value
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 
+_ARRAYS = (np.ndarray, Spec, jax.Array)
+_STAND_INS = (Spec, jax.core.Tracer)
 _KNOWN = frozenset(DTYPES.values())
 # Reading the memory limits costs 100 us, and any machine that can import JAX has this much.
 _SURELY_FITS = 1 << 28
 
 
 def is_concrete(x: Array) -> bool:
-    return not isinstance(x, Spec | jax.core.Tracer)
+    return not isinstance(x, _STAND_INS)
 
 
 def as_array(name: str, value: Any) -> Array:
     """A tensor as it is, and a number or a list as a NumPy array."""
-    if not isinstance(value, np.ndarray | Spec | jax.Array):
+    if type(value) is not np.ndarray and not isinstance(value, _ARRAYS):
         value = _from_literal(name, value)
     if value.dtype not in _KNOWN:
         raise TypeError(
@@ -118,9 +120,9 @@ def differ(a: Sequence[Any], b: Sequence[Any]) -> bool:
     if len(a) != len(b):
         return True
     for m, n in zip(a, b, strict=True):
-        if (type(m) is int or is_symbolic_dim(m)) and (type(n) is int or is_symbolic_dim(n)):
-            if m != n:
-                return True
+        known = (type(m) is int or is_symbolic_dim(m)) and (type(n) is int or is_symbolic_dim(n))
+        if known and m != n:
+            return True
     return False
 
 
@@ -140,9 +142,13 @@ def at_least_float32(dtype: np.dtype) -> np.dtype:
 
 def refuse_oversize(shape: Sequence[Any], itemsize: int, beside: Array, remedy: str) -> None:
     """Raises before a result of this size would be allocated on the device of `beside`."""
-    if not all(type(size) is int for size in shape):
+    nbytes = itemsize
+    for size in shape:
+        if type(size) is not int:
+            return
+        nbytes *= size
+    if 0 < nbytes <= _SURELY_FITS:
         return
-    nbytes = math.prod(shape) * itemsize
     # NumPy and XLA multiply the other sizes of an empty array too.
     if math.prod(size or 1 for size in shape) * itemsize >= 1 << 63:
         raise ValueError(f"A result of shape {tuple(shape)} is too large to index. {remedy}")

@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import SingleDeviceSharding
 
 from interop import _private_jax, _process
+from interop._cache import bounded
 from interop._device import run_on_device, run_traced
+from interop._frameworks import PLAIN
 from interop._memory import EXTENDED, WIDE, row_major_refusal, row_major_strides
 from interop._op import Op, Spec
 from interop._run import compute_on_host, device_value, is_general, snapshot
@@ -54,8 +56,12 @@ def _refuse_tracer(x: object) -> None:
 
 
 def _on_host(x: jax.Array) -> bool:
-    sharding = x.sharding
-    return isinstance(sharding, SingleDeviceSharding) and x.device.platform == "cpu"
+    return _is_one_cpu(x.sharding)
+
+
+@bounded(64)
+def _is_one_cpu(sharding: Any) -> bool:
+    return isinstance(sharding, SingleDeviceSharding) and _name(*sharding.device_set) == "cpu"
 
 
 def _traced_value(arg: Any) -> Any:
@@ -83,12 +89,14 @@ def _beside(arg: Any, data: jax.Array, where: str) -> Any:
 def apply(op: Op, args: Sequence[Any]) -> Sequence[jax.Array]:
     data = None
     for arg in args:
+        if type(arg) in PLAIN:
+            continue
         if isinstance(arg, jax.core.Tracer):
             return run_traced(op.plan(*map(_traced_value, args)))
         if data is None and isinstance(arg, jax.Array):
             data = arg
     assert data is not None
-    narrow = op.indices and not jax.config.jax_enable_x64
+    narrow = op.indices and not jax.enable_x64.value
     if _on_host(data) and not is_general():
         results = list(compute_on_host(op, args))
         for i in op.indices if narrow else ():

@@ -33,7 +33,9 @@ def _pairs(settings: Settings, size: int, text: str) -> Case:
         for target in (name for name in present if name != source):
             run = functools.partial(interop.to, x, target, copy=False)
             yield Entry(f"to {target}: xops", run, "context")
-            yield Entry(f"to {target}: raw DLPack", functools.partial(_raw_dlpack, target, x), "context")
+            yield Entry(
+                f"to {target}: raw DLPack", functools.partial(_raw_dlpack, target, x), "context"
+            )
             if array.nbytes <= 1 << 26:
                 copied = functools.partial(_through_numpy, target, x, settings.device)
                 yield Entry(f"to {target}: copy through NumPy", copied, "context")
@@ -70,10 +72,14 @@ def _wrapped(settings: Settings) -> Case:
         x, module = native.tensor(name, array, settings.device), native.load(name)
         yield Entry("xops", lambda: wrapped(x), "xops")
         if name == "torch":
-            yield Entry("raw DLPack + jit", lambda: module.from_dlpack(jitted(jax.dlpack.from_dlpack(x))))
+            yield Entry(
+                "raw DLPack + jit", lambda: module.from_dlpack(jitted(jax.dlpack.from_dlpack(x)))
+            )
 
     target = Target("a hand-written round trip", 2, "torch")
-    return Case(f"wrap {label(array.shape, array.dtype)}", entries, equals(array + array), 0, [target])
+    return Case(
+        f"wrap {label(array.shape, array.dtype)}", entries, equals(array + array), 0, [target]
+    )
 
 
 def cases(settings: Settings) -> Iterator[Case]:

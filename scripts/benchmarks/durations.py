@@ -1,7 +1,7 @@
 """Cases of the other duration ops, against torch."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from harness import native
@@ -15,7 +15,11 @@ Form = Callable[[Any, Any], Any]
 
 
 def _case(
-    settings: Settings, op: str, call: Callable[..., Any], forms: dict[str, Form], tolerance: float
+    settings: Settings,
+    op: str,
+    call: Callable[..., Any],
+    forms: Mapping[str, Form],
+    tolerance: float,
 ) -> Iterator[Case]:
     shape = settings.shape or LARGE
     x, d = inputs(settings, shape)
@@ -31,7 +35,9 @@ def _case(
 
     nbytes = max(expected.nbytes, x.nbytes if op == "pool_by_duration" else 0)
     target = Target("the fastest torch form", 1, "torch")
-    yield Case(f"{op} {label(shape, x.dtype)}", entries, equals(expected, tolerance), nbytes, [target])
+    yield Case(
+        f"{op} {label(shape, x.dtype)}", entries, equals(expected, tolerance), nbytes, [target]
+    )
 
 
 def scale_durations(settings: Settings) -> Iterator[Case]:
@@ -79,4 +85,6 @@ def gaussian_expand(settings: Settings) -> Iterator[Case]:
         weights.masked_fill_((weights < 1e-20) | (frames >= ends[:, -1:, None]), 0)
         return weights.to(x.dtype) @ x
 
-    return _case(settings, "gaussian_expand", lambda op, x, d: op(x, d), {"softmax + matmul": attend}, 1e-3)
+    return _case(
+        settings, "gaussian_expand", lambda op, x, d: op(x, d), {"softmax + matmul": attend}, 1e-3
+    )

@@ -112,7 +112,9 @@ def _channels_first(settings: Settings, shape: Sequence[int]) -> Case:
             pad = functools.partial(native.load(name).nn.functional.pad, pad=(0, 1))
             yield Entry(
                 "gather",
-                lambda: pad(data).gather(2, peers.torch_tokens(counts)[:, None].expand(expected.shape)),
+                lambda: pad(data).gather(
+                    2, peers.torch_tokens(counts)[:, None].expand(expected.shape)
+                ),
             )
 
     title = f"expand (B, C, T) = {label(x.shape, x.dtype)}"

@@ -105,7 +105,9 @@ def _host_matrix(d: Any, dtype: Any) -> np.ndarray:
 def _tensorflow(tf: Any) -> dict[str, Regulator]:
     def idiom(x: Any, d: Any) -> Any:
         rows = tf.repeat(tf.reshape(x, [-1, x.shape[2]]), tf.reshape(d, [-1]), 0)
-        return tf.RaggedTensor.from_row_lengths(rows, tf.reduce_sum(d, 1), validate=False).to_tensor()
+        return tf.RaggedTensor.from_row_lengths(
+            rows, tf.reduce_sum(d, 1), validate=False
+        ).to_tensor()
 
     def best(x: Any, d: Any) -> Any:
         rows = tf.pad(tf.reshape(x, [-1, x.shape[2]]), [[0, 1], [0, 0]])
@@ -119,7 +121,9 @@ def _tensorflow(tf: Any) -> dict[str, Regulator]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _repeat_in_jit(x: jax.Array, d: jax.Array, length: int) -> jax.Array:
-    frames = jax.vmap(lambda row, counts: jnp.repeat(row, counts, 0, total_repeat_length=length))(x, d)
+    frames = jax.vmap(lambda row, counts: jnp.repeat(row, counts, 0, total_repeat_length=length))(
+        x, d
+    )
     return jnp.where((jnp.arange(length) < d.sum(1)[:, None])[..., None], frames, 0)
 
 
@@ -137,5 +141,11 @@ def _jax(_: Any) -> dict[str, Regulator]:
 
 
 def regulators(name: str) -> dict[str, Regulator]:
-    makers = {"numpy": _numpy, "jax": _jax, "torch": _torch, "paddle": _paddle, "tensorflow": _tensorflow}
+    makers = {
+        "numpy": _numpy,
+        "jax": _jax,
+        "torch": _torch,
+        "paddle": _paddle,
+        "tensorflow": _tensorflow,
+    }
     return makers[name](native.load(name))

@@ -14,10 +14,8 @@ Result = dict[str, Any]
 def _time(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size or unit == "µs":
-            break
-    return f"{seconds / size:.{0 if seconds / size >= 100 else 1 if seconds / size >= 10 else 2}f} {unit}"
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+    return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}"
 
 
 def _number(value: float | None, suffix: str = "") -> str:
@@ -34,7 +32,13 @@ def print_machine(console: Console, machine: dict[str, Any]) -> None:
 
 
 def print_case(console: Console, result: Result, device: str) -> None:
-    table = Table("framework", "contestant", title=f"{result['title']} on the {device.upper()}", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    table = Table(
+        "framework",
+        "contestant",
+        title=f"{result['title']} on the {device.upper()}",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
     memory = any(row["peak_bytes"] is not None for row in result["rows"])
     for heading in ("median", "spread", "÷ xops", "GB/s", "first call", *["peak MB"] * memory):
         table.add_column(heading, justify="right", no_wrap=True)

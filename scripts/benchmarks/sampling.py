@@ -74,7 +74,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     if settings.shape or settings.device == "gpu":
         shape = settings.shape or (128, 131072)
         yield _one_draw(settings, shape, [Target("torch.multinomial", 3, *multinomial)])
-        yield _one_draw(settings, shape, [Target("sorting", 5, *sort)], top_k=min(50, shape[1]), top_p=0.9)
+        yield _one_draw(
+            settings, shape, [Target("sorting", 5, *sort)], top_k=min(50, shape[1]), top_p=0.9
+        )
         return
     targets = [
         Target(_FASTEST, 2.5),
@@ -86,7 +88,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield _one_draw(settings, BATCH, targets)
     yield _one_draw(settings, (1, BATCH[1]), [Target(_FASTEST, 1.5)])
     yield _one_draw(settings, (50, 136), [Target("the fastest built-in", 1, names=peers.BUILT_IN)])
-    yield _one_draw(settings, BATCH, [Target("topk", 2, "torch", (peers.TOPK,))], top_k=50, top_p=0.9)
+    yield _one_draw(
+        settings, BATCH, [Target("topk", 2, "torch", (peers.TOPK,))], top_k=50, top_p=0.9
+    )
     yield _one_draw(settings, BATCH, [Target("sorting", 20, *sort)], top_p=0.9)
     yield _resampling(settings, 10**6)
     yield _one_draw(settings, BATCH, [Target(_FASTEST, 1)], dtype=native.BFLOAT16)

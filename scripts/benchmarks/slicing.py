@@ -37,7 +37,11 @@ def _copiers(name: str, x: Any, index: tuple[Any, ...]) -> Iterator[Entry]:
         yield Entry("dynamic: index + contiguous", lambda: x[index].contiguous())
         yield Entry("static", _static_paddle(x, index))
     else:
-        yield Entry("plain jit", lambda: jitted(x)) if name == "jax" else Entry("index", lambda: x[index])
+        yield (
+            Entry("plain jit", lambda: jitted(x))
+            if name == "jax"
+            else Entry("index", lambda: x[index])
+        )
 
 
 def _case(
@@ -67,7 +71,9 @@ def _case(
     return Case(title, entries, equals(expected), expected.nbytes * copy, targets)
 
 
-def _stride_two(settings: Settings, shape: Sequence[int], axes: int, copy: bool, *targets: Target) -> Case:
+def _stride_two(
+    settings: Settings, shape: Sequence[int], axes: int, copy: bool, *targets: Target
+) -> Case:
     bounds = list(range(axes)), [0] * axes, [99999] * axes, [2] * axes
 
     def op(x: Any, copy: bool) -> Any:

@@ -32,7 +32,9 @@ FAMILIES = {
 }
 
 
-def run(jobs: Sequence[tuple[str, Settings]], seconds: float, console: Console) -> list[report.Result]:
+def run(
+    jobs: Sequence[tuple[str, Settings]], seconds: float, console: Console
+) -> list[report.Result]:
     results = []
     columns = (SpinnerColumn(), *Progress.get_default_columns()[:2], TimeElapsedColumn())
     # It is redrawn between cases alone: a thread that drew it would disturb the timing.
@@ -40,7 +42,9 @@ def run(jobs: Sequence[tuple[str, Settings]], seconds: float, console: Console) 
         task = progress.add_task("starting", total=len(jobs))
         for done, (op, settings) in enumerate(jobs):
             for i, case in enumerate(FAMILIES[op].cases(settings)):
-                progress.update(task, description=case.title, completed=done + i / (i + 2), refresh=True)
+                progress.update(
+                    task, description=case.title, completed=done + i / (i + 2), refresh=True
+                )
                 rows = race.race(case, settings, seconds)
                 results.append(
                     {
@@ -56,4 +60,6 @@ def run(jobs: Sequence[tuple[str, Settings]], seconds: float, console: Console) 
 
 
 def xops_was_right(results: Sequence[report.Result]) -> bool:
-    return not any(row["note"] for result in results for row in result["rows"] if "xops" in row["name"])
+    return not any(
+        row["note"] for result in results for row in result["rows"] if "xops" in row["name"]
+    )

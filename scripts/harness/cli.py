@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from harness import native
 
@@ -72,4 +72,9 @@ def run(main: Callable[[], int]) -> None:
             fail(f"{rest[1]!r} is no flag; see --help.")
         return rest
 
-    app.run(lambda _: main(), flags_parser=parse)
+    def quietly(_: list[str]) -> int:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.WARNING)
+        return main()
+
+    app.run(quietly, flags_parser=parse)

@@ -1,10 +1,13 @@
 """Each framework through its own interface alone, so that checks of xops do not rest on xops."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import io
 import logging
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,8 +29,10 @@ def load(name: str) -> Any:
         return importlib.import_module(name)
     # Paddle's import sets OMP_NUM_THREADS=1, which would slow the others, and turns logging up.
     had_threads, level = "OMP_NUM_THREADS" in os.environ, logging.root.level
-    os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else str(os.cpu_count()))
-    paddle = importlib.import_module(name)
+    os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        paddle = importlib.import_module(name)
     if not had_threads:
         del os.environ["OMP_NUM_THREADS"]
     logging.root.setLevel(level)

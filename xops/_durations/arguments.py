@@ -28,6 +28,9 @@ def durations_array(durations: Any) -> Array:
 def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: bool) -> int:
     """The axis of `data` that runs over tokens, or over frames unless `tokens`."""
     batch = durations.ndim - 1
+    usual = axis is None and type(data) is type(durations) is np.ndarray
+    if usual and data.shape[: batch + 1] == durations.shape:
+        return batch
     if data.ndim > batch:
         found = batch if axis is None else _arguments.axis_of("axis", axis, data.ndim)
         if found < batch:
@@ -77,7 +80,8 @@ def host_counts(durations: np.ndarray, check: bool) -> np.ndarray:
     if durations.dtype.kind in "iub":
         counts = durations.astype(np.int64, copy=False)
         # As unsigned, a negative number is a huge one.
-        if not counts.size or np.maximum.reduce(counts.view(np.uint64), None) <= MOST_FRAMES:
+        unsigned = counts.view(np.uint64)
+        if not counts.size or unsigned.item(unsigned.argmax()) <= MOST_FRAMES:
             return counts
     if check:
         refuse_bad(durations, fractional=False)

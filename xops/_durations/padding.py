@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from interop._cache import bounded
 from interop._derivatives import VJP, vjp_arguments
 from interop._host import run_call
 from interop._memory import aligned_copy, aligned_empty, is_inexact
@@ -15,8 +16,12 @@ FINE = (20, 26, 32)
 COARSE = (24, 32)
 OCTAVES = (32,)
 
+# Below this, XLA copies an array in less time than it takes to align it.
+_SMALL = 1 << 16
 
-def size_class(size: int, steps: Sequence[int] = FINE, least: int = 1) -> int:
+
+@bounded(4096)
+def size_class(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
     if size <= least:
         return least
     lower = 1 << ((size - 1).bit_length() - 1)
@@ -44,6 +49,10 @@ def pad(x: Any, shape: tuple[int, ...]) -> Any:
         return x
     if isinstance(x, Spec):
         return Spec(shape, x.dtype)
+    if x.nbytes < _SMALL:
+        padded = np.zeros(shape, x.dtype)
+        padded[_corner(x.shape)] = x
+        return padded
     padded = aligned_empty(shape, x.dtype)
     padded[_corner(x.shape)] = x
     for axis, size in enumerate(x.shape):

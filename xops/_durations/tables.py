@@ -17,8 +17,8 @@ from xops._kernels import rows as kernels
 # Tables are int32, and a size class may be twice its size.
 MOST_ROWS = 1 << 29
 _MOST_CACHED_TOKENS = 1 << 14
-_WORDS = {0: np.dtype(np.uint32), 2: np.dtype(np.uint16)}
-_BYTE = np.dtype(np.uint8)
+_WORDS: dict[int, np.dtype] = {0: np.dtype(np.uint32), 2: np.dtype(np.uint16)}
+_BYTE: np.dtype = np.dtype(np.uint8)
 
 
 def cut(counts: np.ndarray, length: int) -> np.ndarray:
@@ -36,7 +36,7 @@ class Runs:
         counts = counts.reshape(-1, self.tokens)
         self.rows = len(counts)
         totals = np.add.reduce(counts, 1)
-        longest = int(np.maximum.reduce(totals))
+        longest = totals.item(totals.argmax())
         self.length = longest if length is None else length
         if longest > self.length:
             counts, totals = cut(counts, self.length), np.minimum(totals, self.length)
@@ -77,10 +77,12 @@ def _labels(rows: int, tokens: int, window: int) -> np.ndarray:
 _cached_labels = bounded(256)(_labels)
 
 
-def _windows(x: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last rows of `x`, as many of each as the largest power of two that fits."""
+def _windows(
+    x: np.ndarray, rows: int, steps: tuple[int, ...] = OCTAVES
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last rows of `x`: half of them each, rounded up to a size class."""
     flat = (x if x.flags.c_contiguous else aligned_copy(x)).reshape(rows, -1)
-    size = 1 << (rows.bit_length() - 1)
+    size = size_class((rows + 1) // 2, steps)
     return flat[:size], flat[-size:]
 
 
@@ -107,7 +109,7 @@ def add_up(
     x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
 ) -> np.ndarray:
     """Frames to tokens."""
-    first, last = _windows(x, runs.frames)
+    first, last = _windows(x, runs.frames, COARSE)
     window, size = len(first), size_class(runs.counts.size, OCTAVES, least=16)
     tokens = runs.per_frame(runs.labels(), 2 * window).reshape(2, window)
     # The last window ends with the last frame. What it shares with the first is added once.
@@ -123,10 +125,7 @@ def add_up(
 
 def one_hot(runs: Runs, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
     """Each frame's token as a row of zeros with a one."""
-    size = size_class(runs.frames, OCTAVES, least=256)
-    columns = np.broadcast_to(np.arange(runs.tokens), runs.counts.shape)
-    tokens = runs.per_frame(_with_padding(columns, -1), size)
-    starts = np.arange(0, size * runs.tokens, runs.tokens, np.int32)
-    positions = np.where(tokens < 0, tokens, tokens + starts)
+    columns = np.arange(runs.tokens, dtype=np.int32)[None].repeat(runs.rows, 0)
+    tokens = runs.per_frame(_with_padding(columns, -1), size_class(runs.frames, OCTAVES, least=256))
     static = (size_class(math.prod(shape), COARSE, least=4096), dtype)
-    return run_on_host(kernels.ones_at, (positions,), static, shape)[0]
+    return run_on_host(kernels.one_hot, (tokens, np.array(runs.tokens, np.int32)), static, shape)[0]

@@ -3,6 +3,7 @@
 A cut keeps ties by its nature, and is found without sorting the row.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,22 +73,22 @@ def searched_cut(row: Row, options: Options, needed: Array, pace: Pace) -> Array
     """The cut of top-k and top-p by bisection: one pass over the row for each bit."""
     cut, top_k, top_p = no_cut(row), options.top_k, options.top_p
 
-    def by_count() -> Array:
+    def by_count(top_k: Array) -> Array:
         def enough(trial: Array) -> Array:
             counts = block_sums(row.values, lambda values: at_least(values, trial))
             return counts.astype(jnp.int32).sum(dtype=jnp.int32) >= top_k
 
         return _largest_passing(enough, row.top)
 
-    def by_mass() -> Array:
+    def by_mass(top_p: Array) -> Array:
         goal = row.masses(cut).sum() * top_p * (1 - SLACK)
         found = _largest_passing(lambda trial: row.masses(trial).sum() >= goal, row.top)
         return jnp.clip(found, cut, row.top)
 
     if top_k is not None:
-        cut = pace.when(needed & (top_k > 0), by_count, cut)
+        cut = pace.when(needed & (top_k > 0), functools.partial(by_count, top_k), cut)
     if top_p is not None:
-        cut = pace.when(needed & (top_p < 1), by_mass, cut)
+        cut = pace.when(needed & (top_p < 1), functools.partial(by_mass, top_p), cut)
     return cut
 
 

@@ -69,7 +69,7 @@ def _nucleus(
         likelier = masses.sum()
         return turn + 1, floor, masses, drawn, (drawn >= 0) & (likelier >= goal) & (likelier > 0)
 
-    state = (jnp.int32(0), floor, masses, jnp.int32(-1), jnp.array(True))
+    state: tuple[Array, ...] = (jnp.int32(0), floor, masses, jnp.int32(-1), jnp.array(True))
     state = varying_like(goal + stream.key.low.astype(goal.dtype) + floor, state)
     return pace.repeat(lambda s: s[-1] & (s[0] < _ROUNDS), attempt, state, _ROUNDS)[-2:]
 

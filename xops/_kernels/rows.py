@@ -5,7 +5,7 @@ of one size, the first rows and the last, which together cover them without a co
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from xops._kernels.common import take, widened
 from xops._kernels.durations import average, counted
@@ -36,10 +36,17 @@ def add_up(
     """Adds row `i` of window `w` to row `tokens[w, i]` of the result, unless that is negative."""
 
     def scatter(windows: list[Array]) -> Array:
-        total = jnp.zeros((size, first.shape[1]), windows[0].dtype)
-        for window, targets in zip(windows, tokens, strict=True):
-            total = total.at[targets].add(window, mode="drop", wrap_negative_indices=False)
-        return total
+        # A scatter keeps to one thread, but two that are independent run side by side. With equal
+        # sizes, they would start from copies of one array of zeros: a quarter of the time.
+        a, b = lax.optimization_barrier(
+            [
+                jnp.zeros((size + i, first.shape[1]), window.dtype)
+                .at[tokens[i]]
+                .add(window, mode="drop", wrap_negative_indices=False)
+                for i, window in enumerate(windows)
+            ]
+        )
+        return a + b[:size]
 
     windows = [widened(first), widened(last)]
     if ignore is not None:
@@ -52,6 +59,9 @@ def add_up(
     return (total.astype(first.dtype),)
 
 
-def ones_at(positions: Array, size: int, dtype: jnp.dtype) -> tuple[Array]:
-    zeros = jnp.zeros(size, dtype)
-    return (zeros.at[positions].set(jnp.ones((), dtype), mode="drop", wrap_negative_indices=False),)
+def one_hot(tokens: Array, width: Array, size: int, dtype: jnp.dtype) -> tuple[Array]:
+    """Flat rows of `width` zeros, with a one in column `tokens[i]` unless that is negative."""
+    positions = jnp.where(
+        tokens < 0, size, jnp.arange(len(tokens), dtype=jnp.int32) * width + tokens
+    )
+    return (jnp.zeros(size, dtype).at[positions].set(jnp.ones((), dtype), mode="drop"),)

@@ -44,7 +44,7 @@ class Input(NamedTuple):
 
 
 class Draws(NamedTuple):
-    count: int | None
+    samples: int | None
     replace: bool
     method: str
     seed_in_words: bool
@@ -112,7 +112,7 @@ def _draw_unfiltered(x: Array, options: Options, stream: Stream, pace: Pace) -> 
 def _draw_row(
     x: Array, options: Options, stream: Stream, given: Input, draws: Draws, pace: Pace
 ) -> Array:
-    classes, count = x.shape[0], draws.count
+    classes, count = x.shape[0], draws.samples
     single = count in (None, 1)
     plain = not given.probs and all(option is None for option in options[1:])
     if single and plain and classes >= _LONG_ROW and not pace.lockstep:
@@ -181,8 +181,8 @@ def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array]:
     *options, given, draws = rest
     x, options = lax.stop_gradient((x, options))
     batch = x.shape[:-1]
-    shape = batch if draws.count is None else (*batch, draws.count)
-    if 0 in (*x.shape, *shape) or (not draws.replace and (draws.count or 1) > x.shape[-1]):
+    shape = batch if draws.samples is None else (*batch, draws.samples)
+    if 0 in (*x.shape, *shape) or (not draws.replace and (draws.samples or 1) > x.shape[-1]):
         return (jnp.full(shape, -1, index_dtype()),)
     seeds = _words(seed, draws.seed_in_words)
     # One seed gives each row a stream of its own. A seed for each row knows nothing of its place.
@@ -196,7 +196,7 @@ def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array]:
         return _draw_row(x, options, stream, given, draws, pace)
 
     # The way to draw many depends on the row's length, which must then stay as it is.
-    nothing = given.nothing if draws.count in (None, 1) else None
+    nothing = given.nothing if draws.samples in (None, 1) else None
     drawn = _each_row(one, x, Options(*options), nothing, streams)
     return (drawn.reshape(shape).astype(index_dtype()),)
 
@@ -219,6 +219,7 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         dropped = jnp.where(greedy, classes != _first_maximum(row, maxima), x < cut)
         dropped = (dropped & (x < jnp.inf)) | (x == -jnp.inf)
         # -inf must not reach the division, or the temperature's gradient is NaN.
+        assert options.temperature is not None
         scaled = jnp.where(dropped, 0, x) / jnp.where(greedy, 1, options.temperature)
         return jnp.where(valid, jnp.where(dropped, -jnp.inf, scaled), jnp.nan)
 
@@ -250,7 +251,9 @@ def logprobs(x: Array, samples: Array, *rest: Any) -> tuple[Array]:
 
         def weigh(values: Array) -> Array:
             weights = jnp.exp(jnp.maximum(values - top, -1e30) * sharpness)
-            return weights if filters_are_off else weights * at_least(lax.stop_gradient(values), cut)
+            return (
+                weights if filters_are_off else weights * at_least(lax.stop_gradient(values), cut)
+            )
 
         total = block_sums(x, weigh).sum()
         found = jnp.where(greedy, 0, (x[drawn] - top) / temperature - jnp.log(total))

@@ -7,11 +7,13 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from interop._adapters.marks import entry_point
-from interop._host import run_call
+from interop._cache import remembered
+from interop._host import program_for
 from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._run import apply, snapshot
 from xops import _arguments
 from xops._kernels import sampling as kernels
+from xops._kernels.filters import Options
 from xops._sampling import seeds, verdicts
 from xops._sampling.filtering import LOGPROBS, in_normal_range
 from xops._sampling.options import read_data, read_options
@@ -127,9 +129,36 @@ def _results(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> list[Spec]:
     return [Spec(batch if num_samples is None else (*batch, count), _arguments.INT64)]
 
 
-def _on_host(x: Any, *rest: Any) -> list[np.ndarray] | None:
-    probs = rest[7]
-    return run_call(_plan(in_normal_range(read_data(x, probs)) if probs else x, *rest))
+def _prepare(x: np.ndarray, layout: Any, *rest: Any) -> Callable[..., list[np.ndarray]]:
+    """The call for data of this shape and for these options, open to any seed and step."""
+    _, _, seed_shape, step_shape = layout
+    key, step = (np.zeros(shape, np.uint32) for shape in (seed_shape, step_shape))
+    call = _plan(x, None, key, step[..., 0], *rest)
+    program, options = program_for(call.kernel, call.arrays, call.static), call.arrays[3:]
+    # The caller may go on to change the arrays among the options.
+    options = Options(*map(snapshot, options))
+    num_samples, replace, method, check, probs = rest[:5]
+    distinct = None if replace else _count(num_samples, replace, method)
+
+    def draw(x: np.ndarray, seed: np.ndarray, step: np.ndarray) -> list[np.ndarray]:
+        results = program((x, seed, step, *options))
+        if check:
+            verdicts.verify(x, options, probs, distinct, results[0])
+        return results
+
+    return draw
+
+
+def _on_host(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> list[np.ndarray]:
+    probs = rest[4]
+    if probs or type(x) is not np.ndarray:
+        x = in_normal_range(read_data(x, probs)) if probs else read_data(x, probs)
+    batch = x.shape[:-1]
+    seed = (
+        seeds.read_integers("seed", seed, batch) if key is None else seeds.read_key(key, batch)
+    )[0]
+    step = seeds.read_integers("step", step, batch)[0]
+    return remembered(_prepare, x, (x.shape, x.dtype, seed.shape, step.shape), *rest)(x, seed, step)
 
 
 def _sound(results: Any, *args: Any) -> tuple[Any, str] | None:

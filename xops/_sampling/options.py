@@ -16,8 +16,8 @@ from xops._kernels.sampling import Input
 # Each leaves a quarter spare for ties. Above the last, the cut is searched for.
 _SHORTLISTS = (64, 320, 1280)
 
-_RANGES = {
-    "temperature": (np.finfo(np.float32).max, "a finite number, 0 or more. 0 is greedy"),
+_RANGES: dict[str, tuple[float, str]] = {
+    "temperature": (float(np.finfo(np.float32).max), "a finite number, 0 or more. 0 is greedy"),
     "top_k": (math.inf, "0 or more. 0 or None turns it off"),
     "top_p": (1, "a share from 0 to 1. 1 or None turns it off"),
     "min_p": (1, "a share from 0 to 1. 0 or None turns it off"),

@@ -46,8 +46,8 @@ def _is_literal(value: Any) -> bool:
 
 def read_integers(name: str, value: Any, batch: Sequence[Any]) -> tuple[Array, bool]:
     """A seed or a step, and whether it has been split into words on its last axis."""
-    if type(value) is int:
-        return np.array(_split(name, value), np.uint32), True
+    if type(value) is int and 0 <= value < 1 << 64:
+        return np.array(divmod(value, 1 << 32), np.uint32), True
     if _is_literal(value):
         return per_row(name, np.array(_split(name, value), np.uint32), batch, words=True), True
     array = per_row(name, _arguments.as_array(name, value), batch)

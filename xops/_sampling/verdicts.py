@@ -63,7 +63,7 @@ def verify(x: Array, options: Options, probs: bool, distinct: int | None, sample
     if not samples.size:
         return
     if isinstance(samples, np.ndarray):
-        failed = np.minimum.reduce(samples, None) < 0
+        failed = samples.item(samples.argmin()) < 0
         suspect = not failed and 0 <= x.item(0) <= 1
     else:
         failed, suspect = peek(kernels.survey, x, samples)

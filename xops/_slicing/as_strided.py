@@ -14,7 +14,6 @@ from xops import _arguments
 from xops._kernels import slicing as kernels
 from xops._slicing import bounds, host, views
 
-_REMEDY = "Ask for a smaller shape."
 _MOST_AXES = 32
 
 
@@ -62,7 +61,7 @@ def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tupl
     if any(n < 0 for n in shape):
         raise ValueError(f"shape is {shape}; expected sizes of 0 or more.")
     if math.prod([n or 1 for n in shape]) >= 1 << 59:
-        raise ValueError(f"shape is {shape}, too large to index. {_REMEDY}")
+        raise ValueError(f"shape is {shape}, too large to index. Ask for less.")
     if 0 in shape:
         return shape, (0,) * len(shape), 0
     low, high = extent(shape, strides)
@@ -81,7 +80,7 @@ def _plan(x: Any, *pattern: Any) -> Call:
     shape, strides, offset = _read(x.shape, *pattern)
     if not all(type(n) is int for n in x.shape):
         raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
-    _arguments.refuse_oversize(shape, x.dtype.itemsize, x, _REMEDY)
+    _arguments.refuse_oversize(shape, x.dtype.itemsize, x, host.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
     return Call(kernels.strided, (x, low), (shape, strides), follows=(None,) * len(shape))
 
@@ -91,16 +90,15 @@ def _results(x: Any, *pattern: Any) -> list[Spec]:
     return [Spec(_read(x.shape, *pattern)[0], x.dtype)]
 
 
+def _pattern_of(x: np.ndarray, *pattern: Any) -> np.ndarray:
+    shape, strides, offset = _read(x.shape, *pattern)
+    size = x.itemsize
+    return array_at(address_of(x) + offset * size, shape, x.dtype, x, [s * size for s in strides])
+
+
 def _on_host(x: Any, *pattern: Any) -> list[np.ndarray] | None:
     x = _arguments.as_array("x", x)
-    shape, strides, offset = _read(x.shape, *pattern)
-    if 0 in shape:
-        return None
-    size = x.itemsize
-    _arguments.refuse_oversize(shape, size, x, _REMEDY)
-    x = host.in_whole_elements(x) if x.flags.c_contiguous else aligned_copy(x)
-    part = array_at(address_of(x) + offset * size, shape, x.dtype, x, [s * size for s in strides])
-    return [host.copy_of(x, part)]
+    return host.copy_part(_pattern_of, x if x.flags.c_contiguous else aligned_copy(x), *pattern)
 
 
 AS_STRIDED = publish(Op("as_strided", _plan, _results, linear=True, host=_on_host))

@@ -67,18 +67,17 @@ def read_bounds(ndim: int, axes: Any, starts: Any, ends: Any, strides: Any) -> d
     return found
 
 
-def _clamp(bound: Any, default: Any, dim: Any, low: int) -> Any:
-    if bound is None:
-        return default
-    return max(bound + dim, low) if bound < 0 else min(bound, dim + low)
-
-
 def span(dim: Any, bounds: Bounds) -> Span:
     start, end, stride = bounds
-    if stride > 0:
-        start, end = _clamp(start, 0, dim, 0), _clamp(end, dim, dim, 0)
+    low, high = (0, dim) if stride > 0 else (-1, dim - 1)
+    if start is None:
+        start = low if stride > 0 else high
     else:
-        start, end = _clamp(start, dim - 1, dim, -1), _clamp(end, -1, dim, -1)
+        start = max(start + dim, low) if start < 0 else min(start, high)
+    if end is None:
+        end = high if stride > 0 else low
+    else:
+        end = max(end + dim, low) if end < 0 else min(end, high)
     size = max(-((start - end) // stride), 0)
     if type(size) is int and size < 2:
         return start * size, size, 1

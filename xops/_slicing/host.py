@@ -1,42 +1,63 @@
 """Slices of host memory. Any layout is a pattern over flat memory, so no input is copied first."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from interop._cache import bounded
-from interop._host import run_on_host
+from interop._cache import remembered
+from interop._host import Program, program_for
 from interop._memory import ALIGNMENT, address_of, aligned_copy, array_at, extent
+from interop._op import Spec
+from xops._arguments import as_array, refuse_oversize
 from xops._kernels import slicing as kernels
 from xops._slicing.bounds import offsets
 
+REMEDY = "Ask for less, or for a view with copy=False."
+
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-Sizes = tuple[int, ...]
+
+Part = Callable[..., np.ndarray]
+"""`part(x, *args)`: the view of `x` that is to be copied."""
 
 
-@bounded(1024)
-def _geometry(
-    shape: Sizes, strides: Sizes, part_shape: Sizes, part_strides: Sizes, itemsize: int
-) -> tuple[int, int, int, Sizes]:
+class _Plan(NamedTuple):
+    program: Program
+    memory: Spec
+    lead: int
+    """The bytes from the start of `memory` to the tensor's first element."""
+    low: np.ndarray
+
+
+def _plan(x: np.ndarray, layout: Any, *args: Any) -> _Plan | None:
+    part_of, shape, strides, dtype = layout[0], x.shape, x.strides, x.dtype
+    address, size = address_of(x), dtype.itemsize
+    part = part_of(as_array("x", x), *args)
+    refuse_oversize(part.shape, size, x, REMEDY)
+    if not part.size:
+        return None
     low, high = extent(shape, strides)
-    steps = [s // itemsize if n > 1 else 0 for n, s in zip(part_shape, part_strides, strict=True)]
-    return low, high + itemsize, extent(part_shape, part_strides)[0], tuple(steps)
-
-
-def in_whole_elements(x: np.ndarray) -> np.ndarray:
-    """`x`, or a copy if its elements do not lie on multiples of their size."""
-    size = x.itemsize
-    if x.flags.aligned and x.dtype.alignment == size:
-        return x
-    return aligned_copy(x) if any(n % size for n in (address_of(x), *x.strides)) else x
-
-
-def copy_of(x: np.ndarray, part: np.ndarray) -> np.ndarray:
-    """A compact copy of `part`, a view of `x` that is not empty."""
-    size = x.itemsize
-    low, high, part_low, steps = _geometry(x.shape, x.strides, part.shape, part.strides, size)
-    address = address_of(x)
     # XLA shares only aligned memory. The few bytes that this adds at each end are never read.
     start = (address + low) & -ALIGNMENT
-    count = ((address + high - start + ALIGNMENT - 1) & -ALIGNMENT) // size
-    memory = array_at(start, (count,), _WORDS.get(size, x.dtype), x)
-    first = offsets((address_of(part) + part_low - start) // size, 2 * count)
-    return run_on_host(kernels.strided, (memory, first), (part.shape, steps), None, x.dtype)[0]
+    count = ((address + high + size - start + ALIGNMENT - 1) & -ALIGNMENT) // size
+    memory = Spec((count,), _WORDS.get(size, dtype))
+    lowest = address_of(part) + extent(part.shape, part.strides)[0]
+    first = offsets((lowest - start) // size, 2 * count)
+    steps = tuple(s // size * (n > 1) for n, s in zip(part.shape, part.strides, strict=True))
+    program = program_for(kernels.strided, (memory, first), (part.shape, steps))
+    return _Plan(program, memory, address - start, first)
+
+
+def copy_part(part_of: Part, x: Any, *args: Any) -> list[np.ndarray] | None:
+    """A compact copy of `part_of(x, *args)`, or None if that is empty."""
+    if type(x) is not np.ndarray or x.dtype.kind not in "biuf":
+        x = as_array("x", x)
+    address, dtype = address_of(x), x.dtype
+    may_straddle = dtype.alignment < dtype.itemsize or not x.flags.aligned
+    if may_straddle and any(n % dtype.itemsize for n in (address, *x.strides)):
+        return copy_part(part_of, aligned_copy(x), *args)
+    plan = remembered(_plan, x, (part_of, x.shape, x.strides, dtype, address % ALIGNMENT), *args)
+    if plan is None:
+        return None
+    memory = array_at(address - plan.lead, plan.memory.shape, plan.memory.dtype, x)
+    return plan.program((memory, plan.low), None, dtype)

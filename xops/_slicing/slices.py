@@ -1,5 +1,6 @@
 """`strided_slice` and `select`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from xops._slicing import bounds, host, views
 from xops.export._standard_ops import portable
 
 _ALL = slice(None)
-_REMEDY = "Take a smaller slice, or a view with copy=False."
 
 
 @entry_point
@@ -88,16 +88,8 @@ def _sliced(x: Any, *given: Any) -> list[Spec]:
     return [Spec(bounds.sliced_shape(x.shape, bounds.read_bounds(x.ndim, *given)), x.dtype)]
 
 
-def _copy_on_host(x: np.ndarray, index: tuple[Any, ...]) -> list[np.ndarray] | None:
-    x = host.in_whole_elements(x)
-    part = x[(*index, ...)]
-    _arguments.refuse_oversize(part.shape, part.itemsize, x, _REMEDY)
-    return [host.copy_of(x, part)] if part.size else None
-
-
-def _slice_on_host(x: Any, *given: Any) -> list[np.ndarray] | None:
-    x = _arguments.as_array("x", x)
-    return _copy_on_host(x, bounds.as_index(x.shape, bounds.read_bounds(x.ndim, *given)))
+def _slice_of(x: Array, *given: Any) -> np.ndarray:
+    return x[(*bounds.as_index(x.shape, bounds.read_bounds(x.ndim, *given)), ...)]
 
 
 def _read_select(x: Any, dim: Any, index: Any) -> tuple[Array, int, Any]:
@@ -124,14 +116,14 @@ def _selected(x: Any, dim: Any, index: Any) -> list[Spec]:
     return [Spec((*x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)]
 
 
-def _select_on_host(x: Any, dim: Any, index: Any) -> list[np.ndarray] | None:
+def _entry_of(x: np.ndarray, dim: Any, index: Any) -> np.ndarray:
     x, axis, index = _read_select(x, dim, index)
-    return _copy_on_host(x, (_ALL,) * axis + (index,))
+    return x[(*[_ALL] * axis, index, ...)]
 
 
 def _index_is_sound(results: Any, x: Any, dim: Any, index: Any) -> tuple[Any, str]:
-    call = _plan_select(x, dim, index)
-    inside = kernels.in_range(call.arrays[1], x.shape[call.static[0]])[1]
+    x, axis, index = _read_select(x, dim, index)
+    inside = True if type(index) is int else kernels.in_range(index, x.shape[axis])[1]
     return inside, "select's index is out of range."
 
 
@@ -141,7 +133,7 @@ STRIDED_SLICE = publish(
         _plan_slice,
         _sliced,
         linear=True,
-        host=_slice_on_host,
+        host=functools.partial(host.copy_part, _slice_of),
         portable=portable("strided_slice"),
     )
 )
@@ -151,7 +143,7 @@ SELECT = publish(
         _plan_select,
         _selected,
         linear=True,
-        host=_select_on_host,
+        host=functools.partial(host.copy_part, _entry_of),
         sound=_index_is_sound,
         portable=portable("select"),
     )

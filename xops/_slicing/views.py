@@ -20,7 +20,7 @@ def viewer(x: Tensor, copy: Any) -> Adapter | None:
     return adapter
 
 
-def granted(view: Tensor | str, copy: bool | None) -> bool:
+def granted(view: Tensor | str, copy: Any) -> bool:
     """Whether an adapter gave a view. Raises if it gave a reason, and only a view would do."""
     if not isinstance(view, str):
         return True

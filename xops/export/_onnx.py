@@ -27,7 +27,9 @@ def onnx_slice(spec: SliceSpec, dtype: Any = "float32") -> Any:
     try:
         from onnx import helper, numpy_helper
     except ImportError as error:
-        raise ImportError("onnx_slice needs onnx. Install xops with the extra '.[onnx]'.") from error
+        raise ImportError(
+            "onnx_slice needs onnx. Install xops with the extra '.[onnx]'."
+        ) from error
 
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype_name(dtype)))
     spans = zip(spec.input_shape, spec.start, spec.size, spec.stride, strict=True)

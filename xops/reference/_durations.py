@@ -96,7 +96,9 @@ def alignment(
 ) -> np.ndarray:
     shape = np.shape(durations)
     identity = np.eye(shape[-1], dtype=np.float32 if dtype is None else dtype)
-    return expand(np.broadcast_to(identity, (*shape, shape[-1])), durations, max_len=max_len, check=check)
+    return expand(
+        np.broadcast_to(identity, (*shape, shape[-1])), durations, max_len=max_len, check=check
+    )
 
 
 def pool_by_duration(

@@ -94,7 +94,9 @@ def categorical(
     if (logits is None) == (probs is None):
         raise TypeError("categorical needs exactly one of logits and probs.")
     if method not in ("iid", "stratified", "systematic") or not (replace or method == "iid"):
-        raise ValueError(f"method is {method!r}; expected a known one, and 'iid' for replace=False.")
+        raise ValueError(
+            f"method is {method!r}; expected a known one, and 'iid' for replace=False."
+        )
     given = np.asarray(probs if logits is None else logits)
     with np.errstate(divide="ignore", invalid="ignore"):
         x = np.log(given.astype(np.float64)) if logits is None else given

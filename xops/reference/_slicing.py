@@ -49,7 +49,9 @@ def as_strided(
     if low < 0 or high >= flat.size:
         raise ValueError(f"The pattern reaches elements {low} to {high}, and x has {flat.size}.")
     steps = [s * flat.itemsize if r else 0 for s, r in zip(strides, reaches, strict=True)]
-    return _finish(np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset * flat.itemsize, steps), copy)
+    return _finish(
+        np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset * flat.itemsize, steps), copy
+    )
 
 
 def select(x: ArrayLike, dim: int, index: int, *, copy: bool | None = True) -> np.ndarray:

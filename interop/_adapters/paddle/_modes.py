@@ -8,7 +8,7 @@ import paddle
 from interop._adapters.paddle import _graph
 from interop._adapters.paddle._tensors import NAME, spec
 from interop._derivatives import VJP, vjp_arguments
-from interop._frameworks import adapter_named
+from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
 from interop._run import run, snapshot
@@ -54,7 +54,10 @@ def _kept(op: Op, position: int, arg: Any) -> Any:
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if not paddle.in_dynamic_mode():
         return _graph.record(op, args)
-    tracked = [isinstance(arg, paddle.Tensor) and not arg.stop_gradient for arg in args]
+    tracked = [
+        type(arg) not in PLAIN and isinstance(arg, paddle.Tensor) and not arg.stop_gradient
+        for arg in args
+    ]
     if any(tracked) and paddle.is_grad_enabled():
         wanted = [i for i in op.wrt(*args) if tracked[i] and is_inexact(spec(args[i]).dtype)]
         if wanted:

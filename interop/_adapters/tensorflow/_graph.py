@@ -54,7 +54,7 @@ def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
 
 def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[Any]:
     """The kernel itself, which `jit_compile` and a SavedModel can hold."""
-    complaints = []
+    complaints: list[str] = []
 
     def traced(*arrays: Any) -> tuple[Any, Any]:
         args = template.fill(arrays)

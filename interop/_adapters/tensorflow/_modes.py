@@ -8,7 +8,7 @@ import tensorflow as tf
 from interop._adapters.tensorflow import _graph
 from interop._adapters.tensorflow._tensors import NAME, dense, owns, spec
 from interop._derivatives import VJP, vjp_arguments
-from interop._frameworks import adapter_named
+from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
 from interop._run import run, snapshot
@@ -54,7 +54,7 @@ def _record(op: Op, args: Sequence[Any], wanted: Sequence[int]) -> Sequence[Any]
 @tf.autograph.experimental.do_not_convert
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     # Reading a variable here, and not inside custom_gradient, is what a tape records.
-    args = [dense(arg) if owns(type(arg)) else arg for arg in args]
+    args = [dense(arg) if type(arg) not in PLAIN and owns(type(arg)) else arg for arg in args]
     if _may_record() or not tf.executing_eagerly():
         wanted = [
             i

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from interop._adapters.torch import _autograd, _graph
+from interop._frameworks import PLAIN
 from interop._op import Op
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -27,7 +28,7 @@ def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         return _autograd.record(op, args)
     tracked = False
     for arg in args:
-        if isinstance(arg, torch.Tensor):
+        if type(arg) not in PLAIN and isinstance(arg, torch.Tensor):
             tracked = tracked or arg.requires_grad
             captured = captured or type(arg) not in _PLAIN_TYPES or arg.is_meta
     if captured:

@@ -1,0 +1,1 @@
+"""The cross-check: random cases, each framework's own ops, and their comparison with xops."""

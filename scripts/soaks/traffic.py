@@ -1,0 +1,109 @@
+"""Mixed calls from several threads, with every result checked."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from harness import machine, native
+from numpy.random import Generator
+from rich.progress import track
+
+import xops
+from interop import _host
+from interop._device import MOST_PROGRAMS
+from soaks import Finding
+
+_STAGES = 10
+_new_sizes = itertools.count(1)
+
+Job = tuple[np.ndarray, Callable[[Any, Any], Any]]
+"""The data, and `call(module, data)` for xops or its reference."""
+
+
+def _random_job(rng: Generator) -> Job:
+    d = rng.integers(0, 8, (rng.integers(1, 5), rng.integers(8, 33)))
+    d[0, 0] = 32
+    x = rng.integers(-9, 9, (*d.shape, 1024 if rng.random() < 0.03 else 16)).astype("f4")
+    grid, i, kind = rng.random((16, 16), "f4"), int(rng.integers(12)), rng.random()
+    if kind < 0.02:
+        size = next(_new_sizes)
+        return grid, lambda m, x: m.as_strided(x, (size, 2), (0, 3), i)
+    jobs: list[Job] = [
+        (x, lambda m, x: m.expand(x, d)),
+        (x, lambda m, x: m.expand(x, d)),
+        (x[..., 0], lambda m, x: m.pool_by_duration(x, d, reduce="sum")),
+        (d, lambda m, d: m.scale_durations(d, 0.1 + i / 4)),
+        (d, lambda m, d: m.alignment(d)),
+        (grid, lambda m, x: m.select(x, i % 2, i)),
+        (grid, lambda m, x: m.strided_slice(x, [1], [i], [i + 4], [2])),
+        (grid, lambda m, x: m.filter_logits(x, top_k=i + 1)),
+        (-grid, lambda m, x: m.categorical(logits=x, temperature=0, seed=i)),
+    ]
+    return jobs[rng.integers(len(jobs))]
+
+
+def _is_right(rng: Generator, frameworks: Sequence[str]) -> bool:
+    data, call = _random_job(rng)
+    got = call(xops, native.tensor(str(rng.choice(frameworks)), data))
+    return bool(np.array_equal(native.values(got), call(xops.reference, data)))
+
+
+def mixed_calls(calls: int, threads: int, frameworks: Sequence[str]) -> Iterator[Finding]:
+    each = max(1, calls // (_STAGES * threads))
+
+    def work(seed: int) -> int:
+        rng = np.random.default_rng(seed)
+        return sum(not _is_right(rng, frameworks) for _ in range(each))
+
+    wrong, memory, programs = 0, [], []
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for stage in track(range(_STAGES), "calling", transient=True):
+            wrong += sum(pool.map(work, range(stage * threads, (stage + 1) * threads)))
+            machine.release_free_memory()
+            memory.append(machine.resident() >> 20)
+            programs.append(_host.program.cache_info().currsize)  # type: ignore[attr-defined]
+    yield Finding(
+        f"{each * _STAGES * threads:,} calls from {threads} threads", f"{wrong} wrong", not wrong
+    )
+    yield Finding("programs held, by tenths", str(programs), max(programs) <= MOST_PROGRAMS)
+    # Memory may rise until the cache is full. A short run is allowed 3 MB for each new program.
+    allowed = 0.03 * memory[-1] + 3 * (programs[-1] - programs[_STAGES // 2])
+    yield Finding(
+        "resident MB, by tenths", str(memory), memory[-1] - memory[_STAGES // 2] <= allowed
+    )
+
+
+def interruptions(count: int) -> Iterator[Finding]:
+    """Ctrl-C at random moments, and bad calls, each followed by a call that must be right."""
+    rng, wrong = np.random.default_rng(0), 0
+    x, d = rng.random((64, 4096), "f4"), np.full(64, 2)
+    expected = xops.expand(x, d).copy()
+    armed = False
+
+    def interrupt(*_: object) -> None:
+        if armed:
+            raise KeyboardInterrupt
+
+    previous, hook = signal.signal(signal.SIGALRM, interrupt), sys.unraisablehook
+    # An interrupt inside a finaliser is printed and dropped.
+    sys.unraisablehook = lambda _: None
+    for delay in rng.uniform(1e-5, 1e-3, count):
+        with contextlib.suppress(KeyboardInterrupt):
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            for _ in range(20):
+                xops.expand(-x, d)
+            armed = False
+        armed = False
+        with contextlib.suppress(ValueError):
+            xops.expand(x, -d)
+        wrong += not np.array_equal(xops.expand(x, d), expected)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, previous)
+    sys.unraisablehook = hook
+    yield Finding(f"calls after {count} interrupts and bad calls", f"{wrong} wrong", not wrong)

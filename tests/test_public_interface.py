@@ -1,0 +1,87 @@
+"""What has been released stays as it is."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+from harness import ROOT
+
+import xops
+
+OPS = {
+    "expand": "(encodings, durations, *, max_len=None, axis=None, pad_value=0, "
+    "return_lengths=False, check=True)",
+    "scale_durations": "(durations, scale=1.0, *, rounding='half_even', min_duration=0, check=True)",
+    "alignment": "(durations, *, max_len=None, dtype=None, check=True)",
+    "pool_by_duration": "(frames, durations, *, axis=None, reduce='mean', ignore=None, check=True)",
+    "gaussian_expand": "(encodings, durations, *, delta=0.1, max_len=None, axis=None, mask=None, "
+    "check=True)",
+    "strided_slice": "(x, axes, starts, ends, strides=None, *, copy=True)",
+    "as_strided": "(x, shape, strides, offset=0, *, copy=True)",
+    "select": "(x, dim, index, *, copy=True)",
+    "categorical": "(*, logits=None, probs=None, seed=None, key=None, step=0, num_samples=None, "
+    "replace=True, method='iid', temperature=1.0, top_k=None, top_p=None, min_p=None, "
+    "return_logprobs=False, check=True)",
+    "filter_logits": "(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None)",
+}
+MODULES = {
+    "reference": OPS,
+    "export": {
+        "SliceSpec": "(input_shape, start, size, stride, output_shape)",
+        "select_as_slice": "(shape, dim, index)",
+        "strided_slice_as_slice": "(shape, axes, starts, ends, strides=None)",
+        "tensorrt_slice": "(network, tensor, spec)",
+        "onnx_slice": "(spec, dtype='float32')",
+    },
+    "interop": {
+        "to": "(tree, framework=None, *, device=None, dtype=None, copy=None)",
+        "wrap": "(fn)",
+        "framework_of": "(x)",
+        "device_of": "(x)",
+        "shares_memory": "(a, b)",
+        "synchronize": "(tree)",
+    },
+    "nn": {
+        "LengthRegulator": "(max_len=None, *, axis=None, pad_value=0, return_lengths=False, "
+        "rounding=None, min_duration=0, check=True)",
+        "Sampler": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, num_samples=None, "
+        "replace=True, method='iid', return_logprobs=False, check=True)",
+    },
+}
+
+
+def signature(thing):
+    parameters = list(
+        inspect.signature(
+            thing.__init__ if dataclasses.is_dataclass(thing) else thing
+        ).parameters.values()
+    )
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def test_the_top_level():
+    assert set(xops.__all__) == {*OPS, *MODULES, "clear_cache"}
+    assert {name for name in vars(xops) if not name.startswith("_")} <= set(xops.__all__)
+    assert {name: signature(getattr(xops, name)) for name in OPS} == OPS
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_modules(name):
+    module = getattr(xops, name)
+    assert {entry: signature(getattr(module, entry)) for entry in module.__all__} == MODULES[name]
+
+
+def test_the_layers():
+    def importers(pattern):
+        files = [*ROOT.glob("xops/**/*.py"), *ROOT.glob("interop/**/*.py")]
+        found = [
+            f for f in files if re.search(rf"^\s*(import|from) ({pattern})\b", f.read_text(), re.M)
+        ]
+        return {f.relative_to(ROOT).parent.as_posix() for f in found}
+
+    assert not any(folder.startswith("interop") for folder in importers("xops"))
+    assert importers("torch") == {"interop/_adapters/torch", "xops/export"}
+    assert importers("paddle") == {"interop/_adapters/paddle"}
+    assert importers("tensorflow") == {"interop/_adapters/tensorflow"}

@@ -1,0 +1,140 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+from benchmarks import race
+from benchmarks.cases import Case, Entry, Settings, equals
+from harness import native
+from support import run, run_code
+
+script = pytest.mark.script
+
+
+@script
+def test_the_benchmark_in_every_framework(tmp_path, frameworks):
+    files = [f"--json={tmp_path}/run.json", f"--plot={tmp_path}/run.png"]
+    options = [
+        "--shape=2,5,8",
+        "--seconds=0",
+        "--device=cpu",
+        f"--frameworks={','.join(frameworks)}",
+    ]
+    assert "loop + matmul" in run("scripts/bench.py", "--op=expand", *options, *files)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert stored["version"] == 1
+    rows = stored["cases"][0]["rows"]
+    assert {row["framework"] for row in rows if row["role"] == "xops"} == set(frameworks)
+    assert all(row["median"] > 0 for case in stored["cases"] for row in case["rows"])
+    assert (tmp_path / "run.png").stat().st_size > 1000
+
+
+@script
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        *((op, (2, 5, 8)) for op in ("expand_variants", "scale_durations", "alignment")),
+        *(
+            (op, (2, 5, 8))
+            for op in ("pool_by_duration", "gaussian_expand", "strided_slice", "select")
+        ),
+        ("categorical", (8, 256)),
+        ("matmul", (8, 8)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_every_contestant_gives_the_right_answer(frameworks, op, shape):
+    from benchmarks.suite import FAMILIES
+
+    for case in FAMILIES[op].cases(Settings("cpu", frameworks, shape)):
+        for name in frameworks:
+            for entry in case.entries(name):
+                assert entry.role == "floor" or case.is_right(native.values(entry.run())), (
+                    entry.name
+                )
+
+
+def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
+    def entries(name):
+        return [Entry("right", lambda: np.ones(2)), Entry("wrong", lambda: np.zeros(2))]
+
+    case = Case("case", entries, equals(np.ones(2)))
+    right, wrong = race.race(case, Settings("cpu", ["numpy"]), 0)
+    assert right.median > 0
+    assert (wrong.note, wrong.median) == ("wrong answer", None)
+    (absent,) = race.race(case, Settings("gpu", ["numpy"]), 0)
+    assert (absent.note, absent.median) == ("cannot reach the GPU", None)
+
+
+@script
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--op=strided-slise", "Did you mean strided_slice?"),
+        ("--shape=8x50", "expected BxTxC"),
+        ("--device=gpu", "JAX sees no GPU"),
+        ("--seconds=soon", "seconds"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(flag, words):
+    (line,) = run("scripts/bench.py", flag, status=2, JAX_PLATFORMS="cpu").splitlines()
+    assert words in line
+
+
+@script
+def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks):
+    options = [f"--frameworks={','.join(frameworks)}", f"--json={tmp_path}/run.json"]
+    run("scripts/crosscheck.py", "--trials=1", "--device=cpu", *options)
+    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert sum(row["through"] == "xops" for row in rows) == 10 * len(frameworks)
+
+
+@script
+def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
+    def planted(*arguments):
+        code = f"""
+            import runpy, sys
+            from xops._kernels import rows
+            right = rows.gather
+            rows.gather = lambda first, last, slots, pad: right(first, last, slots.at[1].set(-1), pad)
+            sys.argv = {list(arguments)!r}
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        """
+        lines = run_code(code, status=1).splitlines()
+        return [line.split(": ")[1] for line in lines if line.startswith("Mismatch through xops")]
+
+    found = planted(
+        "scripts/crosscheck.py", "--op=expand", "--frameworks=numpy", "--device=cpu", "--trials=3"
+    )
+    assert planted(*shlex.split(found[-1])[1:]) == found[-1:]
+
+
+@script
+@pytest.mark.needs("torch")
+def test_the_gpu_report_rehearses_on_the_cpu(tmp_path):
+    assert "All checks passed" in run("scripts/gpu_report.py", "--device=cpu", f"--out={tmp_path}")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["version"], report["machine"]["gpu"]) == (1, None)
+    assert report["copy_gigabytes_per_second"] > 0
+    assert (tmp_path / "report.png").exists()
+
+
+@script
+def test_the_short_soak(frameworks):
+    assert "0 wrong" in run("scripts/soak.py", "--short", f"--frameworks={','.join(frameworks)}")
+
+
+@script
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        pytest.param("fastspeech2", "identical", marks=pytest.mark.needs("torch", "transformers")),
+        pytest.param("duration_model", "same gradients", marks=pytest.mark.needs("paddle")),
+        pytest.param(
+            "decode", "alone and in a batch", marks=pytest.mark.needs("torch", "transformers")
+        ),
+        pytest.param("mix_up", "in 2.0% of draws", marks=pytest.mark.needs("torch", "tensorflow")),
+    ],
+)
+def test_examples(name, words):
+    assert words in run(f"scripts/examples/{name}.py")
