@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from interop import _process
 from interop._cache import bounded
@@ -45,8 +46,21 @@ def jitted(
     return jax.jit(xops_kernel)
 
 
+def _refuse_narrowing(array: Any) -> None:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8:
+        if (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array).all():
+            return
+        raise ValueError(
+            "A NumPy array in a JAX trace holds integers beyond 32 bits, which the trace would "
+            "wrap around. Turn on jax_enable_x64, or pass floats."
+        )
+
+
 def run_traced(call: Call) -> tuple[Any, ...]:
     """Runs `call` in whatever trace and 64-bit mode are current."""
+    if not jax.enable_x64.value:
+        for array in call.arrays:
+            _refuse_narrowing(array)
     shapes = tuple([None if a is None else a.shape for a in call.arrays])
     return jitted(call.kernel, call.static, call.follows, shapes)(*call.arrays)
 

@@ -45,7 +45,10 @@ class Adapter(Protocol):
         """A tensor that shares an array for which there is no refusal."""
 
     def export(self, x: Tensor) -> Any:
-        """A DLPack producer that any consumer can take: `x`, or else a compact copy."""
+        """A DLPack producer that any consumer can take: `x`, or else a compact copy.
+
+        A consumer that has no stream to name calls its `block_until_ready` first.
+        """
 
     def adopt(self, producer: Any) -> Tensor:
         """A tensor that shares a DLPack producer's memory, ordered after its stream."""

@@ -45,7 +45,7 @@ class Program:
     ) -> None:
         _process.start()
         device = _private_jax.host_device()
-        sharding = jax.sharding.SingleDeviceSharding(device)
+        sharding = jax.sharding.make_single_device_sharding(device)
         specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
         given = [spec for spec in specs if spec is not None]
         for spec in given:

@@ -50,7 +50,7 @@ def host_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:
     try:
         put = _direct_put()
         cpu = jax.local_devices(backend="cpu")[0]
-        put(np.zeros(1, np.float32), jax.sharding.SingleDeviceSharding(cpu), True)
+        put(np.zeros(1, np.float32), jax.sharding.make_single_device_sharding(cpu), True)
     except (ImportError, AttributeError, TypeError):
         return _public_put
     return put

@@ -11,6 +11,7 @@ import numpy as np
 from interop._device import run_on_device
 from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of
 from interop._host import run_call
+from interop._memory import is_inexact
 from interop._op import Array, Call, Op, Tensor
 
 _general = contextvars.ContextVar("general_route", default=False)
@@ -55,11 +56,22 @@ def host_value(arg: Any) -> Any:
     return arg if adapter is None else adapter.to_host(arg)
 
 
+def refuse_listed(item: Any) -> None:
+    """A gradient would not find its way to a tensor inside a list, but for JAX's."""
+    adapter = adapter_of(item)
+    if adapter and adapter.NAME not in ("numpy", "jax") and is_inexact(adapter.spec(item).dtype):
+        raise TypeError(f"A list holds {adapter.NAME} tensors of floats; expected one. Stack them.")
+
+
 def snapshot(arg: Any) -> Any:
     """A lesser argument in a form that outlives what its owner does to it."""
-    if isinstance(arg, list):
-        return [snapshot(item) for item in arg]
-    return arg if adapter_of(arg) is None else host_value(arg).copy()
+    if type(arg) in (list, tuple):
+        for item in arg:
+            refuse_listed(item)
+        return type(arg)(map(snapshot, arg))
+    if adapter_of(arg) is None or isinstance(arg, jax.core.Tracer):
+        return arg
+    return host_value(arg).copy()
 
 
 def compute_on_host(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
@@ -71,13 +83,16 @@ def compute_on_host(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
     return run_call(op.plan(*arrays), op.x64)
 
 
-def device_value(arg: Any, device: str) -> Any:
+def device_value(arg: Any, device: str, home: Adapter | None = None) -> Any:
     """A tensor on `device` as a JAX array over the same memory, and a host tensor as NumPy's."""
     adapter = adapter_of(arg)
     if adapter is None:
         return arg
     where = adapter.device(arg)
     if where == device:
+        if adapter.MUTABLE and adapter is not home and device != "cpu":
+            # Only the stream of the result's framework waits for the kernel to have read it.
+            arg = adapter.convert(arg, where, adapter.spec(arg).dtype, True)
         return arg if adapter.NAME == "jax" else adapter_named("jax").adopt(adapter.export(arg))
     if where == "cpu" or device == "cpu":
         # A copy: the transfer may read it after the call has returned.
@@ -97,7 +112,7 @@ def run(home: Adapter, op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
             break
     if device == "cpu" and not is_general():
         return list(map(home.from_host, compute_on_host(op, args)))
-    results = run_on_device(op.plan(*[device_value(arg, device) for arg in args]), op.x64)
+    results = run_on_device(op.plan(*[device_value(arg, device, home) for arg in args]), op.x64)
     if device == "cpu":
         # There is no stream to order: the inputs are free only once the kernel has read them.
         jax.block_until_ready(results)

@@ -5,7 +5,7 @@ from typing import Any
 
 from interop._frameworks import adapter_of
 from interop._op import Tensor
-from interop._run import snapshot
+from interop._run import refuse_listed, snapshot
 
 
 class _Hole:
@@ -30,6 +30,7 @@ class Template:
             self.tensors.append(arg)
             return _Hole
 
+        _replace([arg for arg in args if type(arg) in (list, tuple)], refuse_listed)
         self._args = _replace(list(args), hollow)
 
     def fill(self, tensors: Iterable[Any]) -> list[Any]:

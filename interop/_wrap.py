@@ -1,5 +1,6 @@
 """`wrap`: any JAX function as an op."""
 
+import contextlib
 import dataclasses
 import functools
 import uuid
@@ -13,14 +14,14 @@ from interop import _process
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
 from interop._device import MOST_PROGRAMS, run_on_device, run_traced
-from interop._frameworks import Adapter, adapter_named, adapter_of
-from interop._memory import DTYPES, WIDE, unsupported_dtype
+from interop._frameworks import adapter_named, adapter_of
+from interop._memory import WIDE
 from interop._nests import first_adapter
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import is_key, snapshot
 
-# Sizes that a graph leaves open are tried with both. A result's size that follows them is open.
-_TRIAL_SIZES = (48, 120)
+# Stands in for a size that a graph leaves open, where the function cannot take a symbol.
+_TRIAL_SIZE = 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,6 @@ class _Flat:
         self._leaves = [_ARRAY if key is None else key[0] for key in keys]
         self._x64 = x64 or any(dtype in WIDE for _, dtype in specs)
         self._specs = specs
-        self._results: list[Spec] | None = None
         op = Op(
             f"{function.name}-{uuid.uuid4().hex[:8]}",
             plan=lambda *arrays: Call(self, arrays),
@@ -94,9 +94,11 @@ class _Flat:
         self.output = (tree, slots)
         return tuple(results)
 
-    def _shapes_at(self, size: int) -> Sequence[Any]:
+    def _evaluate(self, open_sizes: Sequence[Any]) -> Sequence[Any]:
         specs = [
-            jax.ShapeDtypeStruct([size if n is None else n for n in shape], dtype)
+            jax.ShapeDtypeStruct(
+                [open_sizes[a] if n is None else n for a, n in enumerate(shape)], dtype
+            )
             for shape, dtype in self._specs
         ]
         _process.start()
@@ -104,15 +106,22 @@ class _Flat:
             return jax.eval_shape(lambda *arrays: self(*arrays), *specs)
 
     def results(self) -> list[Spec]:
-        if self._results is None:
-            found = []
-            for a, b in zip(*map(self._shapes_at, _TRIAL_SIZES), strict=True):
-                if a.dtype not in DTYPES.values():
-                    raise unsupported_dtype(a.dtype)
-                sizes = zip(a.shape, b.shape, strict=True)
-                found.append(Spec(tuple(m if m == n else None for m, n in sizes), a.dtype))
-            self._results = found
-        return self._results
+        rank = max(len(shape) for shape, _ in self._specs)
+        if all(None not in shape for shape, _ in self._specs):
+            return [Spec(r.shape, r.dtype) for r in self._evaluate(())]
+        with contextlib.suppress(Exception):
+            symbols = jax.export.symbolic_shape(",".join(f"n{axis}" for axis in range(rank)))
+            return [
+                Spec(tuple(n if type(n) is int else None for n in r.shape), r.dtype)
+                for r in self._evaluate(symbols)
+            ]
+        try:
+            return [Spec((None,) * r.ndim, r.dtype) for r in self._evaluate([_TRIAL_SIZE] * rank)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The wrapped function fails with {_TRIAL_SIZE} for each size that the graph leaves "
+                f"open ({error}). Give those sizes in the input signature."
+            ) from error
 
 
 _flat = bounded(MOST_PROGRAMS)(_Flat)
@@ -130,10 +139,10 @@ def _static_key(leaf: Any) -> tuple[Any, ...]:
     return leaf, type(leaf), leaf.hex() if type(leaf) is float else None
 
 
-def _call(name: str, args: Any, kwargs: Any) -> Any:
+def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
     function = _FUNCTIONS[name]
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-    home: Adapter | None = None
+    home = adapter_named(framework)
     keys: list[Hashable] = []
     tensors: list[Tensor] = []
     specs = []
@@ -147,12 +156,12 @@ def _call(name: str, args: Any, kwargs: Any) -> Any:
             leaf = jax.random.key_data(leaf)
         else:
             keys.append(None)
-        if home is None or home.NAME == "numpy":
+        # The caller looked in lists and dicts, in their own order, but not inside modules.
+        if home.NAME == "numpy":
             home = adapter
         spec = adapter.spec(leaf)
         specs.append((spec.shape, spec.dtype))
         tensors.append(leaf)
-    home = home or adapter_named("numpy")
     in_graph = home.NAME != "jax" and any(map(home.is_symbolic, tensors))
     if in_graph:
         # Sizes are part of the program, so a symbolic one is fixed at its present value.
@@ -179,7 +188,8 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     array([5.])
 
     `fn` is jitted: tensors in its arguments are traced, and other leaves are static. The results
-    have the framework of the first tensor that is not NumPy's, and gradients flow there.
+    have the framework of the first tensor that is not NumPy's, and gradients flow there. If any
+    tensor is 64-bit, int64 indices included, `fn` runs in JAX's 64-bit mode.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function of JAX arrays.")
@@ -189,6 +199,6 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         adapter = first_adapter(args) or first_adapter(kwargs) or adapter_named("numpy")
-        return adapter.call_opaque(_call, function.name, args, kwargs)
+        return adapter.call_opaque(_call, function.name, adapter.NAME, args, kwargs)
 
     return wrapped

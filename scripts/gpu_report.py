@@ -68,10 +68,10 @@ def main() -> int:
     on_gpu, present = device == "gpu", ",".join(filter(native.is_installed, frameworks))
 
     selection = ("-m", "gpu", "tests/test_gpu.py", "tests/test_export.py")
-    if native.is_installed("pytest") and native.is_installed("hypothesis"):
+    if all(map(native.is_installed, ("pytest", "xdist", "hypothesis"))):
         tests = _step("-m", "pytest", "-q", *selection, f"--frameworks={present}", limit=120)
     else:
-        tests = {"passed": False, "output": "not run: pytest and hypothesis are not installed"}
+        tests = {"passed": False, "output": "not run: the test extra's packages are missing"}
     table = out / "crosscheck.json"
     table.unlink(missing_ok=True)
     options = [f"--device={device}", f"--frameworks={present}", f"--json={table}"]

@@ -50,6 +50,8 @@ def set_up(extra: str, needs_all: bool) -> None:
 def main(command: str = "", *options: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("error: xops needs Python 3.11 or later.")
+    # Packages are installed uncompiled, so that only what is imported gets compiled, and that once.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if command == "test":
         set_up("dev", needs_all=True)
         return subprocess.call(

@@ -246,3 +246,8 @@ def test_ragged_batches_share_a_few_programs(op):
         for tokens in rng.integers(20, 201, 120):
             op(np.ones((16, tokens, 2), "f4"), rng.integers(0, 12, (16, tokens)))
     assert 0 < len(seen) <= 20
+
+
+@pytest.mark.parametrize("durations", [[0.1, 2.7, 0.2], [0.1] * 30])
+def test_gaussian_length_is_not_tipped_by_float64(route, durations):
+    assert_close(xops.gaussian_expand(np.ones(len(durations)), durations), np.ones(3))

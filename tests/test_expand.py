@@ -230,3 +230,28 @@ def test_ragged_batches_share_a_few_programs():
             frames = xops.expand(x, durations)
             assert_same(frames[3, : durations[3].sum()], x[3].repeat(durations[3], 0))
     assert 0 < len(seen) <= 20
+
+
+def test_a_pad_value_of_another_dtype_gets_its_gradient(differentiable):
+    def padded(x, pad):
+        return xops.expand(x, [1, 1], max_len=5, pad_value=pad)
+
+    got = gradients(
+        differentiable, padded, [np.ones(2, BFLOAT16), np.float32(0.5)], np.ones(5, BFLOAT16)
+    )
+    assert_same(got[1], np.float32(3))
+
+
+def test_lists_of_tensors(differentiable):
+    one = tensor(differentiable, np.int32(1))
+    assert xops.expand([7, 8], [one, one + 1]).tolist() == [7, 8, 8]
+    if differentiable == "jax":
+        assert jax.jit(lambda d: xops.expand([7, 8], [d, 1], max_len=3))(2).tolist() == [7, 7, 8]
+        return
+    with pytest.raises(TypeError, match="Stack them"):
+        xops.expand([7, 8], [tensor(differentiable, 1.0)] * 2)
+
+
+def test_a_trace_never_wraps_wide_integers():
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jax.jit(lambda d: xops.expand(np.array([2**40 + 1]), d, max_len=1))(jnp.ones(1, int))

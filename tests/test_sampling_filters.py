@@ -150,3 +150,9 @@ def test_gradients_of_logprobs(differentiable, kind, options):
     assert_close(logprobs, expected(x.astype("f8")))
     (got,) = gradients(differentiable, lambda x: draw(x)[1], [x], cotangent)
     assert_close(got, numeric_gradient(expected, x, cotangent))
+
+
+def test_float64_logits_get_float64_options():
+    assert_close(
+        xops.filter_logits(np.array([1.0, 2.0]), temperature=0.7), [1 / 0.7, 2 / 0.7], 1e-14
+    )

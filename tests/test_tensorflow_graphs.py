@@ -130,3 +130,9 @@ def test_assigning_to_a_variable_leaves_an_earlier_result_alone():
     shared = xops.interop.to(variable, "numpy")
     variable.assign_add(tf.ones(64))
     assert shared.max() == 1
+
+
+def test_a_wrapped_function_claims_no_size_that_is_open():
+    head = xops.interop.wrap(lambda x: x[:40] * 2)
+    length = tf.function(lambda x: tf.shape(head(x))[0], input_signature=[tf.TensorSpec([None])])
+    assert length(tf.ones(3)) == 3

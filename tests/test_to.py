@@ -174,3 +174,9 @@ def test_what_is_no_tensor():
         interop.framework_of("text")
     with pytest.raises(TypeError, match="mask"):
         interop.to(np.ma.masked_array([1.0], [True]), "jax")
+
+
+def test_another_kind_of_mapping_is_left_as_it_was():
+    original = collections.ChainMap({}, {"a": np.ones(2, "f4")})
+    assert interop.framework_of(interop.to(original, "jax")["a"]) == "jax"
+    assert interop.framework_of(original["a"]) == "numpy"

@@ -103,3 +103,9 @@ def test_an_equinox_model_trains_under_a_torch_optimiser():
         optimiser.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 10
+
+
+def test_keywords_and_dicts_lead_in_their_own_order(framework):
+    fn, x = interop.wrap(lambda x, bias: x + bias), tensor(framework, X)
+    expected = "jax" if framework == "numpy" else framework
+    assert_same(fn(x=x, bias=jnp.asarray(X)), 2 * X, expected)

@@ -12,7 +12,7 @@ from jax.export import is_symbolic_dim
 from interop._memory import DTYPES, is_float
 from interop._op import Array, Spec
 from interop._process import memory_beside
-from interop._run import host_value
+from interop._run import host_value, snapshot
 
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
@@ -51,6 +51,7 @@ def _from_literal(name: str, value: Any) -> Array:
         raise TypeError(
             f"{name} is a {type(value).__name__}; expected a tensor, a number or a list of numbers."
         )
+    value = snapshot(value)
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from interop import _private_jax, _process
 from interop._cache import bounded
@@ -61,7 +61,8 @@ def _on_host(x: jax.Array) -> bool:
 
 @bounded(64)
 def _is_one_cpu(sharding: Any) -> bool:
-    return isinstance(sharding, SingleDeviceSharding) and _name(*sharding.device_set) == "cpu"
+    on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh.axis_names
+    return sharding.num_devices == 1 and not on_mesh and _name(*sharding.device_set) == "cpu"
 
 
 def _traced_value(arg: Any) -> Any:
@@ -127,7 +128,7 @@ def from_host(array: np.ndarray) -> jax.Array:
     _process.start()
     cpu = jax.local_devices(backend="cpu")[0]
     # Where the CPU is JAX's default, the array stays free to follow the arrays that it meets.
-    return _put(array, SingleDeviceSharding(cpu), jax.default_backend() != "cpu")
+    return _put(array, make_single_device_sharding(cpu), jax.default_backend() != "cpu")
 
 
 def export(x: jax.Array) -> Any:

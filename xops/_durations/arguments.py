@@ -133,8 +133,8 @@ def frame_count(
     longest = inspect(durations, check, fractional, mask)
     if max_len is not None:
         return length
-    if fractional and durations.dtype != np.float64 and longest <= MOST_FRAMES:
-        # Ten durations of 0.1 are one frame, although in float32 they add up to a little more.
+    if fractional and longest <= MOST_FRAMES:
+        # Ten durations of 0.1 are one frame, although as floats they add up to a little more.
         longest = float(np.float32(longest))
     return checked_length(longest)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from interop._adapters.marks import entry_point
-from interop._memory import aligned_copy
+from interop._memory import aligned_copy, is_float
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
@@ -56,7 +56,9 @@ def _plan(
     encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
 ) -> Call:
     encodings, durations, axis = _read(encodings, durations, axis)
-    pad = arguments.element("pad_value", pad, encodings.dtype)
+    checked = arguments.element("pad_value", pad, encodings.dtype)
+    # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
+    pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
     length = arguments.frame_count(durations, max_len, check)
     arguments.refuse_long(encodings, durations, axis, length)
     return Call(

@@ -52,7 +52,7 @@ def has_mass(masses: Array) -> Array:
 
 def _nucleus(
     row: Row, floor: Array | None, top_p: Array, stream: Stream, greedy: Array, pace: Pace
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it.
 
     Gives the last class drawn, and whether even that one was outside the nucleus.

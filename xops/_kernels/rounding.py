@@ -18,10 +18,10 @@ def usable(x: Array) -> Array:
 
 
 def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:
-    """`rounding` of the exact running sum's nearest float, as uint32: the same on any device."""
+    """`rounding` of the exact running sum's nearest float32, as uint32, on any device."""
     whole, fraction = wide.running_sum(wide.from_float(x))
-    base = whole.astype(x.dtype)
-    return whole + (rounding(base + fraction.astype(x.dtype) / wide.WORD) - base).astype(jnp.uint32)
+    base, rest = whole.astype(jnp.float32), fraction.astype(jnp.float32) / wide.WORD
+    return whole + (rounding(base + rest) - base).astype(jnp.uint32)
 
 
 def scale(durations: Array, factor: Array, minimum: Array, rounding: str) -> tuple[Array]:

@@ -54,16 +54,20 @@ def refuse_out_of_range(name: str, value: np.ndarray) -> None:
         raise ValueError(f"{_arguments.place(name, index)} is {value[index]}; expected {expected}.")
 
 
-def _option(name: str, value: Any, batch: Sequence[Any], check: bool) -> Array | None:
+def _option(name: str, value: Any, x: Array, check: bool) -> Array | None:
     if value is None:
         return None
     counts = name == "top_k"
     if (type(value) is int or (type(value) is float and not counts)) and (
         0 <= value <= _RANGES[name][0]
     ):
-        return np.array(min(value, 1 << 30), np.int32) if counts else np.array(value, np.float32)
-    array = per_row(name, _arguments.as_array(name, value), batch)
-    if array.dtype.kind in "cb" or (counts and array.dtype.kind not in "iu"):
+        if counts:
+            return np.array(min(value, 1 << 30), np.int32)
+        return np.array(value, _arguments.at_least_float32(x.dtype))
+    array = per_row(name, _arguments.as_array(name, value), x.shape[:-1])
+    if array.dtype.kind in "cb" or (
+        counts and array.dtype.kind not in "iu" and 0 not in array.shape
+    ):
         expected = "integers" if counts else "real numbers"
         raise TypeError(f"{name} has dtype {array.dtype}; expected {expected}.")
     if isinstance(array, np.ndarray):
@@ -75,16 +79,15 @@ def _option(name: str, value: Any, batch: Sequence[Any], check: bool) -> Array |
 
 
 def read_options(x: Array, probs: bool, given: Sequence[Any], check: bool) -> tuple[Options, Input]:
-    batch = x.shape[:-1]
     temperature, top_k, top_p, min_p = given
     if temperature is None or (probs and type(temperature) in (int, float) and temperature == 1):
         # Plain weights need no logarithm.
         temperature = None if probs else 1.0
     options = Options(
-        _option("temperature", temperature, batch, check),
-        _option("top_k", top_k, batch, check),
-        _option("top_p", top_p, batch, check),
-        _option("min_p", min_p, batch, check),
+        _option("temperature", temperature, x, check),
+        _option("top_k", top_k, x, check),
+        _option("top_p", top_p, x, check),
+        _option("min_p", min_p, x, check),
     )
     size = _SHORTLISTS[0]
     if isinstance(options.top_k, np.ndarray):

@@ -146,7 +146,7 @@ def gaussian_expand(
     spans = _spans(given, check, whole=False)
     real = spans > 0 if mask is None else np.asarray(mask, bool)
     x, batch, axis = _sequence_first(encodings, spans, axis)
-    totals = spans.sum(-1) if given.dtype == np.float64 else spans.sum(-1).astype(np.float32)
+    totals = spans.sum(-1).astype(np.float32)
     length = _length(np.ceil(totals), max_len)
     frames = np.zeros((*x.shape[:batch], length, *x.shape[batch + 1 :]))
     for row in np.ndindex(x.shape[:batch]):

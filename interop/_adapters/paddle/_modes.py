@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from interop._adapters.paddle import _graph
-from interop._adapters.paddle._tensors import NAME, spec
+from interop._adapters.paddle._tensors import NAME, convert, device, spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
@@ -33,6 +33,7 @@ class _Recorded(paddle.autograd.PyLayer):
         op, args, kept, wanted = call
         results = tuple(run(adapter_named(NAME), op, args))
         ctx.op, ctx.wanted, ctx.kept = op, wanted, kept
+        ctx.devices = [device(x) for x in varied]
         ctx.inexact = [is_inexact(spec(result).dtype) for result in results]
         ctx.mark_non_differentiable(*(r for r in results if not is_inexact(spec(r).dtype)))
         return results
@@ -40,7 +41,11 @@ class _Recorded(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         live = [c for c, inexact in zip(cotangents, ctx.inexact, strict=True) if inexact]
-        return tuple(apply(VJP, vjp_arguments(ctx.op, ctx.kept, ctx.wanted, live)))
+        found = apply(VJP, vjp_arguments(ctx.op, ctx.kept, ctx.wanted, live))
+        return tuple(
+            g if device(g) == where else convert(g, where, spec(g).dtype, False)
+            for g, where in zip(found, ctx.devices, strict=True)
+        )
 
 
 def _kept(op: Op, position: int, arg: Any) -> Any:

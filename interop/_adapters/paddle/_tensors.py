@@ -105,6 +105,9 @@ class _Producer:
     def __init__(self, x: Any) -> None:
         self._x = x
 
+    def block_until_ready(self) -> None:
+        synchronize(self._x)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU if self._x.place.is_cpu_place() else self._x.__dlpack_device__()
 

@@ -24,7 +24,6 @@ MUTABLE = False
 TF_DTYPE = {dtype: tf.as_dtype(name) for name, dtype in DTYPES.items() if "float8" not in name}
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in TF_DTYPE.items()}
 _NO_VIEWS = "TensorFlow has no views"
-_LEGACY_STREAM = 1
 
 
 def owns(cls: type) -> bool:
@@ -106,12 +105,9 @@ def export(x: Any) -> Any:
 
 
 def adopt(producer: Any) -> Any:
-    if producer.__dlpack_device__()[0] == 1:
-        return tf.experimental.dlpack.from_dlpack(producer.__dlpack__())
     # TensorFlow names no stream for the producer to order, so the data must be complete.
-    if hasattr(producer, "block_until_ready"):
-        producer.block_until_ready()
-    return tf.experimental.dlpack.from_dlpack(producer.__dlpack__(stream=_LEGACY_STREAM))
+    producer.block_until_ready()
+    return tf.experimental.dlpack.from_dlpack(producer.__dlpack__())
 
 
 def layout(x: Any) -> tuple[int, Sequence[int]]:

@@ -14,7 +14,7 @@ from interop._cache import bounded
 from interop._frameworks import adapter_of
 from interop._memory import DTYPES
 from interop._op import Op, Spec, published
-from interop._run import host_value
+from interop._run import host_value, refuse_listed
 
 VERSION = 1
 
@@ -36,6 +36,8 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             array = host_value(arg)
             return {"array": [array.dtype.name, array.shape, array.tobytes().hex()]}
         if isinstance(arg, list | tuple | range):
+            for item in arg:
+                refuse_listed(item)
             return [entry(item) for item in arg]
         if isinstance(arg, Spec):
             return {"spec": [arg.dtype.name, entry(arg.shape)]}
@@ -50,7 +52,7 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             "string or a list of them."
         )
 
-    recipe = json.dumps({"version": VERSION, "op": entry(op), "args": entry(args)})
+    recipe = json.dumps({"version": VERSION, "op": entry(op), "args": list(map(entry, args))})
     return tensors, sizes, recipe
 
 

@@ -79,6 +79,9 @@ class _Producer:
     def __init__(self, x: torch.Tensor) -> None:
         self._x = x
 
+    def block_until_ready(self) -> None:
+        synchronize(self._x)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU if self._x.is_cpu else self._x.__dlpack_device__()
 
