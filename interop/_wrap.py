@@ -119,8 +119,8 @@ class _Flat:
             return [Spec((None,) * r.ndim, r.dtype) for r in self._evaluate([_TRIAL_SIZE] * rank)]
         except (TypeError, ValueError) as error:
             raise ValueError(
-                f"The wrapped function fails with {_TRIAL_SIZE} for each size that the graph leaves "
-                f"open ({error}). Give those sizes in the input signature."
+                f"The wrapped function fails with {_TRIAL_SIZE} for each size that the graph "
+                f"leaves open ({error}). Give those sizes in the input signature."
             ) from error
 
 

@@ -48,8 +48,8 @@ def test_slices_equal_tensorflows(case):
 @given(slicings(open_ends=False, every_axis=True))
 def test_slices_equal_paddles(case):
     shape, axes, starts, ends, strides = case
-    # Paddle overflows on huge strides, and has its own reading of negative ones.
-    strides = [min(abs(stride), 99) for stride in strides]
+    # Its size overflows on a stride near the limits.
+    strides = np.clip(strides, -99, 99).tolist()
     x = tensor("paddle", counting(shape))
     theirs = native.load("paddle").strided_slice(x, axes, starts, ends, strides)
     assert_same(xops.strided_slice(x, axes, starts, ends, strides), values(theirs))

@@ -103,13 +103,8 @@ PEERS: dict[str, Callable[..., Any]] = {
 
 def known_difference(op: str, name: str, trial: Trial) -> str | None:
     """Why this peer is not expected to agree on this trial."""
-    if op == "strided_slice" and min(trial.args[3]) < 0:
-        if name == "torch":
-            return "torch has no negative steps"
-        if name == "paddle":
-            return "Paddle has its own reading of bounds under a negative stride"
+    if (op, name) == ("strided_slice", "torch") and min(trial.args[3]) < 0:
+        return "torch has no negative steps"
     if (op, name) == ("as_strided", "paddle"):
         return "Paddle counts the offset in bytes, and its gradient does not add up overlaps"
-    if (op, name) == ("scale_durations", "paddle") and trial.options["rounding"] == "half_even":
-        return "Paddle's round may take halves away from zero"
     return None

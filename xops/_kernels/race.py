@@ -11,7 +11,7 @@ from xops._kernels import filters
 from xops._kernels.control import Pace, varying_like
 from xops._kernels.filters import Options
 from xops._kernels.noise import Stream
-from xops._kernels.weights import Row, block_classes, block_sums, just_above, largest, real
+from xops._kernels.weights import Row, block_classes, just_above, largest, real
 
 # Each round of top-p discards a uniform share of the mass. Eight leave one row in 10**7 to the
 # search at p = 0.5, and one in 400 at p = 0.1.
@@ -52,7 +52,7 @@ def has_mass(masses: Array) -> Array:
 
 def _nucleus(
     row: Row, floor: Array | None, top_p: Array, stream: Stream, greedy: Array, pace: Pace
-) -> tuple[Array, ...]:
+) -> tuple[Array, Array]:
     """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it.
 
     Gives the last class drawn, and whether even that one was outside the nucleus.
@@ -71,16 +71,8 @@ def _nucleus(
 
     state: tuple[Array, ...] = (jnp.int32(0), floor, masses, jnp.int32(-1), jnp.array(True))
     state = varying_like(goal + stream.key.low.astype(goal.dtype) + floor, state)
-    return pace.repeat(lambda s: s[-1] & (s[0] < _ROUNDS), attempt, state, _ROUNDS)[-2:]
-
-
-def _from_shortlist(
-    row: Row, listed: filters.Shortlist, floor: Array, stream: Stream, greedy: Array
-) -> Array:
-    cut = jnp.maximum(listed.cut, floor)
-    drawn = race(row, listed.masses(row, cut), cut, stream, greedy, 0, listed.blocks)
-    # The list has not seen a NaN elsewhere in the row.
-    return jnp.where(jnp.isnan(block_sums(row.values, lambda x: x - row.top).sum()), -1, drawn)
+    *_, drawn, outside = pace.repeat(lambda s: s[-1] & (s[0] < _ROUNDS), attempt, state, _ROUNDS)
+    return drawn, outside
 
 
 def filtered(
@@ -100,7 +92,8 @@ def filtered(
     drawn, pending, turn = jnp.int32(-1), jnp.array(True), jnp.int32(0)
     if top_k is not None and not pace.lockstep:
         listed = filters.shortlist(row, maxima, options, size)
-        drawn, pending = _from_shortlist(row, listed, lowest, stream, greedy), ~listed.settled
+        cut, pending = jnp.maximum(listed.cut, lowest), ~listed.settled
+        drawn = race(row, listed.masses(row, cut), cut, stream, greedy, 0, listed.blocks)
     if top_p is not None and top_k is None:
         (drawn, pending), turn = _nucleus(row, floor, top_p, stream, greedy, pace), turn + _ROUNDS
     elif top_p is not None and top_k is not None:

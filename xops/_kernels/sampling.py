@@ -121,6 +121,12 @@ def _draw_row(
         x, options, given.probs, not (single or draws.replace)
     )
     if count is None or count == 1:
+        if options.top_k is not None and not pace.lockstep:
+            # Top-k reads only the best blocks, and so would miss a NaN in another. The barrier
+            # keeps XLA from writing out a float32 copy of half-precision logits: twice the time.
+            broken = jnp.isnan(block_sums(lax.optimization_barrier(row.values), real))
+            # Tied to the maxima, this pass does not compete with top-k for the threads.
+            maxima, valid = jnp.where(broken, jnp.inf, maxima), valid & ~broken.any()
         drawn = race.filtered(row, maxima, options, stream, greedy, given.shortlist, pace)
         return jnp.where(valid, drawn, -1)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import take, widened
+from xops._kernels.common import exactly, take, widened
 
 # Wider blocks make the first race cheaper, and the top-k shortlist longer.
 WIDEST = 128
@@ -101,17 +101,26 @@ class Row:
     def at(self, classes: Array) -> Array:
         """Values, with those past the end as classes of no weight."""
         nothing = 0 if self.sharpness is None else -jnp.inf
-        return jnp.where(classes < self.classes, real(take(self.values, classes)), nothing)
+        return jnp.where(
+            classes < self.classes, real(exactly(take, (self.values,), classes)), nothing
+        )
 
     def in_blocks(self, blocks: Array) -> Array:
         """The values of these blocks, as `at` gives them but for their order, and faster."""
         width = block_width(self.classes)
-        if self.classes % width == 0:
-            return real(take(self.values.reshape(-1, width), blocks))
         starts = jnp.minimum(blocks * width, self.classes - width)
-        values = real(jax.vmap(lambda at: lax.dynamic_slice(self.values, (at,), (width,)))(starts))
-        earlier = (blocks * width - starts)[:, None]
-        return jnp.where(jnp.arange(width, dtype=jnp.int32) < earlier, -jnp.inf, values)
+
+        def gather(values: Array, starts: Array) -> Array:
+            return jax.vmap(lambda at: lax.dynamic_slice(values, (at,), (width,)))(starts)
+
+        def gather_whole(values: Array, blocks: Array) -> Array:
+            return take(values.reshape(-1, width), blocks)
+
+        if self.classes % width == 0:
+            return real(exactly(gather_whole, (self.values,), blocks))
+        # The last block starts early, so that it fits.
+        repeated = jnp.arange(width, dtype=jnp.int32) < (blocks * width - starts)[:, None]
+        return jnp.where(repeated, -jnp.inf, real(exactly(gather, (self.values,), starts)))
 
     def weigh(self, values: Array, floor: Array | None = None) -> Array:
         values = real(values)
