@@ -10,7 +10,7 @@ from interop._memory import is_float
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._kernels import sampling as kernels
+from xops._kernels import distribution as kernels
 from xops._sampling.options import read_data, read_options
 
 
