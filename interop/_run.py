@@ -28,12 +28,21 @@ def general_route() -> Iterator[None]:
         _general.reset(token)
 
 
+def is_traced(arg: Any) -> bool:
+    """Whether `arg` is a JAX tracer, or a list that holds one."""
+    if type(arg) in (list, tuple):
+        return any(is_traced(item) for item in arg if type(item) not in (int, float))
+    return isinstance(arg, jax.core.Tracer)
+
+
 def leader(args: Sequence[Any]) -> Adapter:
     """The framework of the results: the first argument's, unless only a graph can hold them."""
     first = adapter_of(args[0])
     if first is not None and first.NAME != "numpy":
         return first
-    for arg in args[1:]:
+    for arg in args:
+        if type(arg) in (list, tuple) and is_traced(arg):
+            return adapter_named("jax")
         adapter = None if type(arg) in PLAIN else adapter_of(arg)
         if adapter is not None and adapter.is_symbolic(arg):
             return adapter

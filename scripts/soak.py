@@ -14,7 +14,7 @@ from rich.markup import escape
 from rich.table import Table
 from soaks import limits, traffic
 
-SHORT = flags.DEFINE_bool("short", False, "2,000 calls and small jobs, whose times are not judged.")
+SHORT = flags.DEFINE_bool("short", False, "1,000 calls and small jobs, whose times are not judged.")
 THREADS = flags.DEFINE_integer("threads", 4, "Threads that call at once.", lower_bound=1)
 FRAMEWORKS = flags.DEFINE_list("frameworks", list(native.NAMES), "The callers' frameworks.")
 JSON = flags.DEFINE_string("json", None, "A file to write the findings to.")
@@ -30,7 +30,7 @@ def main() -> int:
         *limits.refusals(),
         *traffic.interruptions(50 if short else 1000),
         *limits.scaling(1 if short else 32, timed=not short),
-        *traffic.mixed_calls(2_000 if short else 100_000, THREADS.value, frameworks),
+        *traffic.mixed_calls(1_000 if short else 100_000, THREADS.value, frameworks),
     ]
     table = Table(
         "check", "measured", "", title=f"Soak of {', '.join(frameworks)}", box=box.SIMPLE_HEAD

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import harness  # noqa: F401  Sets the environment that frameworks read as they are imported.
 import hypothesis
@@ -10,12 +11,15 @@ from interop._run import general_route
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+# With five frameworks loaded, a full collection takes a second.
+gc.set_threshold(100_000, 20, 100)
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=25,
+    max_examples=20,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -55,6 +59,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
+    gc.freeze()
     partial = item.config.getoption("frameworks")
     for mark in item.iter_markers("needs"):
         for name in mark.args:

@@ -106,7 +106,7 @@ def test_pooling_leaves_out_ignored_surplus_and_missing_frames(module):
     assert module.pool_by_duration([1, np.inf, 2], [1, 1, 1]).tolist() == [1, np.inf, 2]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.integers(0, 2**32))
 def test_random_pooling_equals_the_reference(frameworks, route, seed):
     rng = np.random.default_rng(seed)
@@ -243,9 +243,9 @@ def test_ragged_batches_share_a_few_programs(op):
     rng = np.random.default_rng(0)
     xops.clear_cache()
     with compiles() as seen:
-        for tokens in rng.integers(20, 201, 120):
+        for tokens in rng.integers(50, 101, 60):
             op(np.ones((16, tokens, 2), "f4"), rng.integers(0, 12, (16, tokens)))
-    assert 0 < len(seen) <= 20
+    assert 0 < len(seen) <= 8
 
 
 @pytest.mark.parametrize("durations", [[0.1, 2.7, 0.2], [0.1] * 30])

@@ -112,15 +112,12 @@ def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, route):
     assert jax.jit(traced)(np.arange(3)) == 2
 
 
-@pytest.mark.parametrize("setting", ["numpy_dtype_promotion", "numpy_rank_promotion"])
-def test_the_callers_strict_modes_do_not_reach_the_kernels(setting):
-    x, d = np.ones((2, 3, 4), "f2"), np.ones((2, 3), "i4")
+def test_the_callers_strict_modes_do_not_reach_the_kernels():
+    x, d = np.ones((2, 3, 7), "f2"), np.ones((2, 3), "i4")
 
     def everything(x, d):
-        sampled = xops.categorical(logits=x, seed=d, top_k=2, top_p=0.5, return_logprobs=True)
         soft = xops.gaussian_expand(x, xops.scale_durations(d, 1.5), max_len=4)
-        return xops.pool_by_duration(xops.expand(x, d, max_len=4) + soft, d), sampled
+        return xops.pool_by_duration(soft, d), xops.categorical(logits=x, seed=d)
 
-    with getattr(jax, setting)("strict" if "dtype" in setting else "raise"):
-        xops.clear_cache()
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert_same(jax.jit(everything)(x, d)[0], everything(x, d)[0])

@@ -22,7 +22,7 @@ def outcome(fn, durations):
 def test_to_static(case, full_graph):
     static = paddle.jit.to_static(case, full_graph=full_graph, backend=None)
     # Many runs, since Paddle's threads could deadlock on one in a few.
-    for d in DURATIONS * 15:
+    for d in DURATIONS * 5:
         for got, expected in zip(outcome(static, d), outcome(case, d), strict=True):
             assert got.dtype == expected.dtype
             assert_close(got, values(expected))

@@ -39,8 +39,7 @@ def test_the_test_rejects_a_slightly_biased_sampler():
     [
         {},
         {"temperature": 0.7, "min_p": 0.05},
-        {"top_p": 0.3},
-        {"top_p": 0.95, "min_p": 0.01},
+        {"top_p": 0.3, "min_p": 0.01},
         {"top_k": 40, "top_p": 0.9, "temperature": 1.5},
     ],
     ids=str,
@@ -65,6 +64,13 @@ def test_a_real_vocabulary_fits(options):
     batch = rows(logits, 100).copy()
     draws = [xops.categorical(logits=batch, seed=3, step=step, **options) for step in range(40)]
     assert fit(np.array(draws), weights) > SUSPECT
+
+
+def test_a_tiny_top_p_falls_back_on_the_search_without_bias():
+    logits = (-np.arange(333) / 1000).astype(BFLOAT16)
+    weights = special.softmax(reference.filter_logits(logits, top_p=0.01).astype("f8"))
+    draws = xops.categorical(logits=rows(logits, 30_000), seed=2, top_p=0.01, min_p=0)
+    assert fit(draws, weights) > SUSPECT
 
 
 def test_a_few_draws_from_each_row_are_independent():

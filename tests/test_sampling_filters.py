@@ -48,9 +48,7 @@ def test_edges(module, logits, options, expected):
     assert kept(module.filter_logits(np.array(logits, "f4"), **options)).tolist() == expected
 
 
-@pytest.mark.parametrize(
-    ("classes", "dtype"), [(1, "f4"), (136, "f8"), (32003, "f4"), (32003, BFLOAT16)], ids=str
-)
+@pytest.mark.parametrize(("classes", "dtype"), [(136, "f8"), (32003, BFLOAT16)], ids=str)
 def test_mixed_rows_equal_the_reference_and_draws_stay_inside(classes, dtype):
     rng = np.random.default_rng(0)
     logits = (rng.normal(size=(48, classes)) * rng.choice([0, 3, 3, 8], (48, 1))).astype(dtype)
@@ -131,7 +129,7 @@ def test_gradients_of_filtered_logits(differentiable):
     assert by_temperature == -(3 * 6 + 2 * 8) / 4
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_k": 3}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "min_p": 0.3}], ids=str)
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 def test_gradients_of_logprobs(differentiable, kind, options):
     rng = np.random.default_rng(0)

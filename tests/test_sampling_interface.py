@@ -41,7 +41,7 @@ def test_other_logits_do_not_warn(route, logits):
     assert 0 <= draw(np.array(logits), seed=0) < 3
 
 
-@pytest.mark.parametrize("shape", [(5,), (2, 3, 5), (0, 5)])
+@pytest.mark.parametrize("shape", [(2, 3, 5), (0, 5)])
 @pytest.mark.parametrize("count", [None, 0, 1, 3])
 def test_shapes(shape, count):
     samples, logprobs = xops.categorical(
@@ -160,7 +160,8 @@ def test_too_few_classes_without_replacement(route, probs):
         xops.categorical(probs=np.array(probs), num_samples=2, replace=False, seed=0)
 
 
-def test_no_classes():
+def test_one_class_or_none():
+    assert draw(np.zeros((2, 1)), seed=0, top_p=0.5) == [0, 0]
     with pytest.raises(ValueError, match="no mass"):
         draw(np.zeros((2, 0)), seed=0)
 

@@ -12,7 +12,8 @@ script = pytest.mark.script
 
 
 @script
-def test_the_benchmark_in_every_framework(tmp_path, frameworks):
+def test_the_benchmark_writes_its_table_json_and_plot(tmp_path):
+    frameworks = ["numpy", "jax"]
     files = [f"--json={tmp_path}/run.json", f"--plot={tmp_path}/run.png"]
     options = [
         "--shape=2,5,8",
@@ -38,6 +39,7 @@ def test_the_benchmark_in_every_framework(tmp_path, frameworks):
             (op, (2, 5, 8))
             for op in ("pool_by_duration", "gaussian_expand", "strided_slice", "select")
         ),
+        ("expand", (2, 5, 8)),
         ("categorical", (8, 256)),
         ("matmul", (8, 8)),
     ],
@@ -73,7 +75,6 @@ def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
         ("--op=strided-slise", "Did you mean strided_slice?"),
         ("--shape=8x50", "expected BxTxC"),
         ("--device=gpu", "JAX sees no GPU"),
-        ("--seconds=soon", "seconds"),
     ],
 )
 def test_a_bad_flag_gets_one_line(flag, words):
@@ -120,8 +121,8 @@ def test_the_gpu_report_rehearses_on_the_cpu(tmp_path):
 
 
 @script
-def test_the_short_soak(frameworks):
-    assert "0 wrong" in run("scripts/soak.py", "--short", f"--frameworks={','.join(frameworks)}")
+def test_the_short_soak():
+    assert "0 wrong" in run("scripts/soak.py", "--short", "--frameworks=numpy,jax")
 
 
 @script

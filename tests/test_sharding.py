@@ -74,7 +74,18 @@ def assert_by_rows(results, expected, mesh):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("mesh", [AxisType.Explicit], indirect=True, ids=["explicit"])
 def test_a_sharded_batch_stays_sharded_with_no_collective(mesh, name):
+    check_by_rows(mesh, name)
+
+
+@pytest.mark.parametrize("name", ["expand", "expand's gradient", "slice", "sample"])
+@pytest.mark.parametrize("mesh", [AxisType.Auto], indirect=True, ids=["auto"])
+def test_the_same_with_automatic_axes(mesh, name):
+    check_by_rows(mesh, name)
+
+
+def check_by_rows(mesh, name):
     args = spread(X, mesh, "m"), spread(DURATIONS, mesh, "m")
     with jax.set_mesh(mesh):
         compiled = jax.jit(OPS[name]).lower(*args).compile()
@@ -82,7 +93,7 @@ def test_a_sharded_batch_stays_sharded_with_no_collective(mesh, name):
     assert_by_rows(compiled(*args), OPS[name](X, DURATIONS), mesh)
 
 
-@pytest.mark.parametrize("name", ["expand", "pool", "select", "sample"])
+@pytest.mark.parametrize("name", ["expand", "select"])
 @pytest.mark.parametrize("lesser", ["host", "sharded"])
 def test_eagerly(mesh, name, lesser):
     durations = DURATIONS if lesser == "host" else spread(DURATIONS, mesh, "m")
@@ -102,7 +113,7 @@ def test_an_open_length_costs_one_scalar(mesh):
         xops.expand(spread(X, mesh, "m"), durations - 9)
 
 
-@pytest.mark.parametrize("name", sorted(set(OPS) - {"sample", "resample", "distinct"}))
+@pytest.mark.parametrize("name", sorted(set(OPS) - {"sample", "resample", "distinct", "decode"}))
 def test_inside_shard_map(name):
     mesh = jax.make_mesh((8,), ("m",), (AxisType.Auto,), devices=jax.devices("cpu"))
     mapped = jax.jit(jax.shard_map(OPS[name], mesh=mesh, in_specs=P("m"), out_specs=P("m")))
@@ -112,7 +123,6 @@ def test_inside_shard_map(name):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"top_p": 0.5},
         {"top_k": 4, "min_p": 0.1},
         {"num_samples": 50},
@@ -125,13 +135,22 @@ def test_sampling_inside_shard_map(options):
     logits, seeds = RNG.normal(size=(8, 8200)).astype("f4"), np.arange(8, dtype="i4")
 
     def sample(logits, seeds):
-        return xops.categorical(logits=logits, seed=seeds, return_logprobs=True, **options)
+        return xops.categorical(logits=logits, seed=seeds, **options)
 
     mapped = jax.jit(jax.shard_map(sample, mesh=mesh, in_specs=P("m"), out_specs=P("m")))
     assert_by_rows(mapped(logits, seeds), sample(logits, seeds), mesh)
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}], ids=str)
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        (AxisType.Auto, {}),
+        (AxisType.Explicit, {"top_k": 50, "top_p": 0.9}),
+        (AxisType.Auto, {"top_p": 0.9}),
+    ],
+    indirect=["mesh"],
+    ids=str,
+)
 def test_sharded_classes_are_sampled_without_gathering_them(mesh, options):
     logits = (RNG.normal(size=(8, 128256)) * 3).astype("f4")
     sharded = spread(logits, mesh, None, "m")

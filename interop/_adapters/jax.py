@@ -12,10 +12,9 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 from interop import _private_jax, _process
 from interop._cache import bounded
 from interop._device import run_on_device, run_traced
-from interop._frameworks import PLAIN
 from interop._memory import EXTENDED, WIDE, row_major_refusal, row_major_strides
 from interop._op import Op, Spec
-from interop._run import compute_on_host, device_value, is_general, snapshot
+from interop._run import compute_on_host, device_value, is_general, is_traced, snapshot
 
 NAME = "jax"
 MUTABLE = False
@@ -90,9 +89,9 @@ def _beside(arg: Any, data: jax.Array, where: str) -> Any:
 def apply(op: Op, args: Sequence[Any]) -> Sequence[jax.Array]:
     data = None
     for arg in args:
-        if type(arg) in PLAIN:
+        if arg is None or type(arg) is int:
             continue
-        if isinstance(arg, jax.core.Tracer):
+        if is_traced(arg):
             return run_traced(op.plan(*map(_traced_value, args)))
         if data is None and isinstance(arg, jax.Array):
             data = arg

@@ -110,9 +110,7 @@ def race(case: Case, settings: Settings, seconds: float) -> list[Row]:
             rows.append(runner.row)
             runners += [] if runner.row.note else [runner]
     gc.collect()
-    gc.freeze()
     _take_turns(runners, seconds)
-    gc.unfreeze()
     for runner in runners:
         row = runner.row
         low, row.median, high = statistics.quantiles(runner.times, method="inclusive")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import io
@@ -25,14 +26,19 @@ def is_installed(name: str) -> bool:
 
 @functools.cache
 def load(name: str) -> Any:
-    if name != "paddle":
-        return importlib.import_module(name)
+    module = _load_paddle() if name == "paddle" else importlib.import_module(name)
+    # Otherwise each full collection walks the framework's million objects, in mid-measurement.
+    gc.freeze()
+    return module
+
+
+def _load_paddle() -> Any:
     # Paddle's import sets OMP_NUM_THREADS=1, which would slow the others, and turns logging up.
     had_threads, level = "OMP_NUM_THREADS" in os.environ, logging.root.level
     os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
-        paddle = importlib.import_module(name)
+        paddle = importlib.import_module("paddle")
     if not had_threads:
         del os.environ["OMP_NUM_THREADS"]
     logging.root.setLevel(level)
