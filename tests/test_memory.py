@@ -5,7 +5,6 @@ import gc
 
 import jax
 import numpy as np
-import pytest
 from harness.native import tensor, values
 from support import assert_same
 

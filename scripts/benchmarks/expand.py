@@ -62,7 +62,7 @@ def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[T
 
         yield Entry("xops", functools.partial(both, xops.expand), "xops")
         for title, fn in peers.regulators(name).items():
-            if title == peers.BEST or (title != peers.LOOP and name in ("torch", "jax")):
+            if title == peers.BEST or (title != peers.LOOP and name == "jax"):
                 yield Entry(title, functools.partial(both, fn))
 
     title = f"expand {label(shape, x.dtype)}, forward and backward"
@@ -74,6 +74,9 @@ def _ragged(settings: Settings) -> Case:
     batches = [(pool[:, :t], rng.integers(0, 12, (16, t))) for t in rng.integers(20, 201, 300)]
 
     def entries(name: str) -> Iterator[Entry]:
+        if name != "torch" and "torch" in settings.frameworks:
+            # Nearly a second a turn: the other frameworks race when torch is left out.
+            return
         data = {x.shape: on_device(settings, name, x, d)[0] for x, d in batches}
         placed = [(data[x.shape], native.tensor(name, d, settings.device)) for x, d in batches]
         wait = native.waiter(name, settings.device)

@@ -11,9 +11,9 @@ from harness import cli, machine, native
 
 from benchmarks.cases import Case, Entry, Settings, Target
 
-_TURN_SECONDS = 0.004
-# Lets the last contestant's threads stop spinning.
-_REST_SECONDS = 0.003
+# A turn warms up for this long, and is then timed for as long. In a shorter one, the last
+# contestant's threads still spin, and this one's have not yet spread over the cores.
+_TURN_SECONDS = 0.015
 LEAD = "torch"
 
 
@@ -41,7 +41,6 @@ class _Runner:
     run: Callable[[], Any]
     wait: Callable[[Any], object]
     waits: bool
-    calls: int = 1
     times: list[float] = dataclasses.field(default_factory=list)
 
     def time(self, calls: int) -> float:
@@ -80,21 +79,17 @@ def _admit(case: Case, entry: Entry, framework: str, device: str) -> _Runner:
 
 
 def _take_turns(runners: list[_Runner], seconds: float) -> None:
-    rounds = max(3, round(seconds / 0.02))
+    rounds = max(3, round(seconds / (2 * _TURN_SECONDS)))
     for turn in range(rounds):
         for runner in runners:
-            spent = sum(runner.times) * runner.calls
-            # A slow contestant's few turns are spread over the whole race.
-            if spent > seconds * (turn + 1) / rounds and turn not in (rounds // 2, rounds - 1):
+            # A slow contestant takes three turns, spread over the race, and needs no warming.
+            slow = bool(runner.times) and runner.times[0] > 2 * _TURN_SECONDS
+            if slow and turn not in (rounds // 2, rounds - 1):
                 continue
-            time.sleep(_REST_SECONDS)
-            if not runner.times or runner.times[-1] < 0.015:
-                once = runner.time(1)
-                runner.calls = max(1, min(1000, int(_TURN_SECONDS / once)))
-                if once > 0.2:
-                    runner.times.append(once)
-                    continue
-            runner.times.append(runner.time(runner.calls))
+            calls, start = 0, time.perf_counter()
+            while not slow and time.perf_counter() - start < _TURN_SECONDS:
+                once, calls = runner.time(1), calls + 1
+            runner.times.append(once if calls and once > 0.2 else runner.time(max(calls, 1)))
 
 
 def race(case: Case, settings: Settings, seconds: float) -> list[Row]:

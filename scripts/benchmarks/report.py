@@ -96,7 +96,7 @@ def plot(results: Sequence[Result], machine: dict[str, Any], path: str | Path) -
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlim(min([1, *bars.values()]) / 2, max([1, *bars.values()]) * 2)
+    axes.set_xlim(min([1, *bars.values()]) / 3, max([1, *bars.values()]) * 2)
     axes.margins(y=0.01)
     axes.invert_yaxis()
     axes.set_xlabel("time of the fastest peer ÷ time of xops")
