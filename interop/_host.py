@@ -29,6 +29,10 @@ _PARALLEL_FROM = 1 << 20
 # NumPy copies into huge pages from here, and XLA never: 20 ms against 50 for 69 MB.
 _STAGED_FROM = 4 << 20
 
+# 512-bit vectors, where there are any, take a third off the sampler's pass.
+_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_SERIAL: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 Kernel = Callable[..., tuple[Any, ...]]
 Signature = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]
 
@@ -41,8 +45,14 @@ class Program:
     """A kernel compiled for one signature. It runs at once, also inside a caller's JAX trace."""
 
     def __init__(
-        self, kernel: Kernel, static: tuple[Hashable, ...], signature: Signature, x64: bool
+        self,
+        kernel: Kernel,
+        static: tuple[Hashable, ...],
+        signature: Signature,
+        x64: bool,
+        reads: int | None = None,
     ) -> None:
+        """`reads` is the bytes that the kernel reads, if that is less than all of its input."""
         _process.start()
         device = _private_jax.host_device()
         sharding = jax.sharding.make_single_device_sharding(device)
@@ -63,7 +73,8 @@ class Program:
                 specs.append(jax.ShapeDtypeStruct(*self._results[0]))
                 self._wide |= results[0].dtype in WIDE
             self._has_large_input = any(_nbytes(spec) >= _STAGED_FROM for spec in given)
-            small = sum(map(_nbytes, (*given, *results))) < _PARALLEL_FROM
+            reads = sum(map(_nbytes, given)) if reads is None else reads
+            small = reads + sum(map(_nbytes, results)) < _PARALLEL_FROM
             lowered = jax.jit(
                 lambda *arrays: body(*arrays[: len(signature)]),
                 in_shardings=sharding,
@@ -71,8 +82,7 @@ class Program:
                 donate_argnums=len(signature) if self._reuses else (),
                 keep_unused=self._reuses,
             ).lower(*specs)
-            serial: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-            self._compiled = lowered.compile(serial if small else None)
+            self._compiled = lowered.compile({**_OPTIONS, **_SERIAL} if small else _OPTIONS)
 
     def __call__(
         self,
@@ -84,34 +94,52 @@ class Program:
         if _process.forked:
             _process.refuse_if_forked()
         if self._has_large_input:
-            arrays = [_shareable(array) for array in arrays]
-        kinds = self._results
+            arrays = list(map(_shareable, arrays))
         if self._reuses:
-            spare = _pool.take(kinds[0])
+            spare = _pool.take(self._results[0])
             # XLA never writes into memory that it does not own, so this stands in for a spare.
-            arrays = (*arrays, aligned_empty(*kinds[0]) if spare is None else spare)
-        views: list[np.ndarray] = []
+            arrays = (*arrays, aligned_empty(*self._results[0]) if spare is None else spare)
         try:
             if self._wide:
                 with jax.enable_x64(True):
                     results = self._compiled(*arrays)
             else:
                 results = self._compiled(*arrays)
-            for result, kind in zip(results, kinds, strict=True):
-                # Even a blocking client returns early if it is still copying an unaligned input.
-                address = result.block_until_ready().unsafe_buffer_pointer()
-                if not views:
-                    result = _pool.Lease(kind, result, self._nbytes) if self._reuses else result
-                    kind = kind[0] if shape is None else shape, kind[1] if dtype is None else dtype
-                views.append(array_at(address, kind[0], kind[1], result))
+            if not results:
+                return []
+            first, kind = results[0], self._results[0]
+            # Even a blocking client returns early if it is still copying an unaligned input.
+            address = first.block_until_ready().unsafe_buffer_pointer()
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise
+        owner = _pool.Lease(kind, first, self._nbytes) if self._reuses else first
+        views = [
+            array_at(
+                address,
+                kind[0] if shape is None else shape,
+                kind[1] if dtype is None else dtype,
+                owner,
+            )
+        ]
+        if len(results) > 1:
+            for result, kind in zip(results[1:], self._results[1:], strict=True):
+                address = result.block_until_ready().unsafe_buffer_pointer()
+                views.append(array_at(address, *kind, result))
         return views
 
 
-def _shareable(array: np.ndarray | None) -> np.ndarray | None:
-    if array is None or array.nbytes < _STAGED_FROM or not row_major_refusal(array):
+def constant(array: np.ndarray | None) -> Any:
+    """A copy of a small argument for many calls. Each NumPy array costs a call 3 us more."""
+    if array is None:
+        return None
+    sharding = jax.sharding.make_single_device_sharding(_private_jax.host_device())
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return _private_jax.host_put()(aligned_copy(array), sharding, True)
+
+
+def _shareable(array: Any) -> Any:
+    if type(array) is not np.ndarray or array.nbytes < _STAGED_FROM or not row_major_refusal(array):
         return array
     return aligned_copy(array)
 
@@ -127,10 +155,14 @@ def run_call(call: Call, x64: bool = True) -> list[np.ndarray]:
 
 
 def program_for(
-    kernel: Kernel, arrays: Sequence[Any], static: tuple[Hashable, ...] = (), x64: bool = True
+    kernel: Kernel,
+    arrays: Sequence[Any],
+    static: tuple[Hashable, ...] = (),
+    x64: bool = True,
+    reads: int | None = None,
 ) -> Program:
     signature = tuple([None if a is None else (a.shape, a.dtype) for a in arrays])
-    return program(kernel, static, signature, x64)
+    return program(kernel, static, signature, x64, reads)
 
 
 def run_on_host(

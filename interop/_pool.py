@@ -5,6 +5,7 @@ A fresh buffer costs a page fault every 4 KiB, which for a large result is ten t
 
 import functools
 import itertools
+import operator
 from collections.abc import Hashable
 
 import jax
@@ -17,6 +18,7 @@ MOST_BUFFERS = 64
 # any time, also during a collection inside the locked code.
 _idle: dict[int, tuple[Hashable, jax.Array, int]] = {}
 _tickets = itertools.count()
+_BYTES = operator.itemgetter(2)
 
 
 @functools.cache
@@ -38,23 +40,21 @@ class Lease:
         if _idle is None or self._entry[2] > self._limit:
             return
         _idle[next(_tickets)] = self._entry
-        held = 0
-        for count, (ticket, (_, _, nbytes)) in enumerate(reversed(_idle.copy().items())):
-            held += nbytes
-            if held > self._limit or count >= MOST_BUFFERS:
-                _idle.pop(ticket, None)
+        while len(_idle) > MOST_BUFFERS or idle_bytes() > self._limit:
+            _idle.pop(min(_idle.copy(), default=-1), None)
 
 
 def take(kind: Hashable) -> jax.Array | None:
     """The idle buffer of this kind that was used last, and so is likeliest to be in cache."""
-    for ticket, entry in reversed(_idle.copy().items()):
-        if entry[0] == kind and _idle.pop(ticket, None) is not None:
+    for ticket in reversed(list(_idle)):
+        entry = _idle.get(ticket)
+        if entry and entry[0] == kind and _idle.pop(ticket, None):
             return entry[1]
     return None
 
 
 def idle_bytes() -> int:
-    return sum(nbytes for _, _, nbytes in _idle.copy().values())
+    return sum(map(_BYTES, list(_idle.values())))
 
 
 def clear() -> None:

@@ -2,18 +2,19 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from interop._device import run_on_device
-from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of
+from interop._frameworks import PLAIN, Adapter, adapter_for, adapter_named, adapter_of
 from interop._host import run_call
 from interop._memory import is_inexact
 from interop._op import Array, Call, Op, Tensor
 
+_NUMBERS = frozenset((bool, int, float, type(None)))
 _general = contextvars.ContextVar("general_route", default=False)
 is_general = _general.get
 
@@ -28,30 +29,38 @@ def general_route() -> Iterator[None]:
         _general.reset(token)
 
 
+def listed_tensors(arg: Any) -> Iterator[Tensor]:
+    """The tensors inside a list, at any depth."""
+    # Most lists hold only numbers, and a set of types shows that without a Python loop.
+    if type(arg) in (list, tuple) and not _NUMBERS.issuperset(map(type, arg)):
+        for item in arg:
+            yield from listed_tensors(item) if adapter_of(item) is None else (item,)
+
+
 def is_traced(arg: Any) -> bool:
     """Whether `arg` is a JAX tracer, or a list that holds one."""
     if type(arg) in (list, tuple):
-        return any(is_traced(item) for item in arg if type(item) not in (int, float))
+        return any(map(is_traced, listed_tensors(arg)))
     return isinstance(arg, jax.core.Tracer)
 
 
-def leader(args: Sequence[Any]) -> Adapter:
-    """The framework of the results: the first argument's, unless only a graph can hold them."""
-    first = adapter_of(args[0])
-    if first is not None and first.NAME != "numpy":
-        return first
+def _leader(args: Sequence[Any]) -> Adapter:
+    """The framework of the results for NumPy data: NumPy, unless only a graph can hold them."""
     for arg in args:
         if type(arg) in (list, tuple) and is_traced(arg):
             return adapter_named("jax")
         adapter = None if type(arg) in PLAIN else adapter_of(arg)
         if adapter is not None and adapter.is_symbolic(arg):
             return adapter
-    return first or adapter_named("numpy")
+    return adapter_named("numpy")
 
 
 def apply(op: Op, *args: Any) -> Sequence[Tensor]:
     """Runs `op`. The results have the framework and the device of the first argument."""
-    return leader(args).apply(op, args)
+    home = adapter_of(args[0])
+    if home is None or home.NAME == "numpy":
+        home = _leader(args)
+    return home.apply(op, args)
 
 
 def is_key(x: Any) -> bool:
@@ -65,31 +74,40 @@ def host_value(arg: Any) -> Any:
     return arg if adapter is None else adapter.to_host(arg)
 
 
-def refuse_listed(item: Any) -> None:
+def refuse_listed(arg: Any) -> None:
     """A gradient would not find its way to a tensor inside a list, but for JAX's."""
-    adapter = adapter_of(item)
-    if adapter and adapter.NAME not in ("numpy", "jax") and is_inexact(adapter.spec(item).dtype):
-        raise TypeError(f"A list holds {adapter.NAME} tensors of floats; expected one. Stack them.")
+    for tensor in listed_tensors(arg):
+        adapter = adapter_for("item", tensor)
+        if adapter.NAME not in ("numpy", "jax") and is_inexact(adapter.spec(tensor).dtype):
+            raise TypeError(
+                f"A list holds {adapter.NAME} tensors of floats; expected one. Stack them."
+            )
+
+
+def map_listed(fn: Callable[[Any], Any], arg: Any) -> Any:
+    """`fn(arg)`, or a copy of a list with `fn` applied to all in it but plain numbers."""
+    if type(arg) not in (list, tuple):
+        return fn(arg)
+    if _NUMBERS.issuperset(map(type, arg)):
+        return arg[:]
+    return type(arg)([map_listed(fn, item) for item in arg])
+
+
+def _host_copy(arg: Any) -> Any:
+    keeps = adapter_of(arg) is None or isinstance(arg, jax.core.Tracer)
+    return arg if keeps else host_value(arg).copy()
 
 
 def snapshot(arg: Any) -> Any:
     """A lesser argument in a form that outlives what its owner does to it."""
-    if type(arg) in (list, tuple):
-        for item in arg:
-            refuse_listed(item)
-        return type(arg)(map(snapshot, arg))
-    if adapter_of(arg) is None or isinstance(arg, jax.core.Tracer):
-        return arg
-    return host_value(arg).copy()
+    refuse_listed(arg)
+    return map_listed(_host_copy, arg)
 
 
 def compute_on_host(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
     arrays = [arg if type(arg) in PLAIN else host_value(arg) for arg in args]
-    if op.host is not None:
-        results = op.host(*arrays)
-        if results is not None:
-            return results
-    return run_call(op.plan(*arrays), op.x64)
+    results = None if op.host is None else op.host(*arrays)
+    return run_call(op.plan(*arrays), op.x64) if results is None else results
 
 
 def device_value(arg: Any, device: str, home: Adapter | None = None) -> Any:

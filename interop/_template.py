@@ -5,17 +5,11 @@ from typing import Any
 
 from interop._frameworks import adapter_of
 from interop._op import Tensor
-from interop._run import refuse_listed, snapshot
+from interop._run import map_listed, refuse_listed, snapshot
 
 
 class _Hole:
     """Where a graph's tensor belongs."""
-
-
-def _replace(arg: Any, leaf: Callable[[Any], Any]) -> Any:
-    if type(arg) in (list, tuple):
-        return type(arg)(_replace(item, leaf) for item in arg)
-    return leaf(arg)
 
 
 class Template:
@@ -30,12 +24,13 @@ class Template:
             self.tensors.append(arg)
             return _Hole
 
-        _replace([arg for arg in args if type(arg) in (list, tuple)], refuse_listed)
-        self._args = _replace(list(args), hollow)
+        for arg in args:
+            refuse_listed(arg)
+        self._args = map_listed(hollow, list(args))
 
     def fill(self, tensors: Iterable[Any]) -> list[Any]:
         given = iter(tensors)
-        return _replace(self._args, lambda arg: next(given) if arg is _Hole else arg)
+        return map_listed(lambda arg: next(given) if arg is _Hole else arg, self._args)
 
 
 def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> list[Any]:
@@ -45,4 +40,4 @@ def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> 
         adapter = adapter_of(arg)
         return adapter.spec(arg) if adapter is not None and in_graph(arg) else snapshot(arg)
 
-    return _replace(list(args), describe)
+    return map_listed(describe, list(args))

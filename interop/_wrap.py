@@ -75,7 +75,7 @@ class _Flat:
             f"{function.name}-{uuid.uuid4().hex[:8]}",
             plan=lambda *arrays: Call(self, arrays),
             x64=self._x64,
-            results=lambda *arrays: self.results(),
+            results=lambda *arrays: self.results,
             wrt=lambda *arrays: range(len(arrays)),
         )
         self.op = publish(op)
@@ -105,6 +105,7 @@ class _Flat:
         with jax.core.eval_context(), jax.enable_x64(self._x64):
             return jax.eval_shape(lambda *arrays: self(*arrays), *specs)
 
+    @functools.cached_property
     def results(self) -> list[Spec]:
         rank = max(len(shape) for shape, _ in self._specs)
         if all(None not in shape for shape, _ in self._specs):

@@ -45,6 +45,8 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _from_literal(name: str, value: Any) -> Array:
+    if type(value) is float:
+        return np.array(value)
     if is_symbolic_size(value):
         return Spec((), INT64)
     if not isinstance(value, list | tuple | range | int | float | complex | np.generic):

@@ -73,11 +73,16 @@ def _single(x: Array) -> Array:
         return x.astype(np.float32)
 
 
+def _extremes(x: np.ndarray) -> tuple[float, float]:
+    """NaN if there is one. On small arrays, `min` and `max` take three times as long."""
+    return x.item(x.argmin()), x.item(x.argmax())
+
+
 def _refuse_bad(durations: np.ndarray, scale: np.ndarray) -> None:
     if not durations.size:
         return
-    low, high = (scale.min(), scale.max()) if scale.ndim else (scale.item(),) * 2
-    if durations.min() >= 0 and low >= 0 and float(durations.max()) * float(high) < 2**30:
+    (shortest, longest), (low, high) = _extremes(durations), _extremes(scale)
+    if shortest >= 0 and low >= 0 and longest * high < 2**30:
         return
     arguments.refuse_bad(durations, fractional=True)
     bad = ~((scale >= 0) & np.isfinite(scale))

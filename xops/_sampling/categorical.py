@@ -8,9 +8,9 @@ import numpy as np
 
 from interop._adapters.marks import entry_point
 from interop._cache import remembered
-from interop._host import program_for
+from interop._host import constant, program_for
 from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply, snapshot
+from interop._run import apply
 from xops import _arguments
 from xops._kernels import sampling as kernels
 from xops._kernels.filters import Options
@@ -136,7 +136,7 @@ def _prepare(x: np.ndarray, layout: Any, *rest: Any) -> Callable[..., list[np.nd
     call = _plan(x, None, key, step[..., 0], *rest)
     program, options = program_for(call.kernel, call.arrays, call.static), call.arrays[3:]
     # The caller may go on to change the arrays among the options.
-    options = Options(*map(snapshot, options))
+    options = Options(*map(constant, options))
     num_samples, replace, method, check, probs = rest[:5]
     distinct = None if replace else _count(num_samples, replace, method)
 

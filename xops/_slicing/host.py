@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from interop._cache import remembered
-from interop._host import Program, program_for
-from interop._memory import ALIGNMENT, address_of, aligned_copy, array_at, extent
+from interop._host import Program, constant, program_for
+from interop._memory import ALIGNMENT, address_of, array_at, extent
 from interop._op import Spec
 from xops._arguments import as_array, refuse_oversize
 from xops._kernels import slicing as kernels
@@ -26,15 +26,16 @@ class _Plan(NamedTuple):
     memory: Spec
     lead: int
     """The bytes from the start of `memory` to the tensor's first element."""
-    low: np.ndarray
+    low: Any
 
 
 def _plan(x: np.ndarray, layout: Any, *args: Any) -> _Plan | None:
+    """None if the part is empty, or if its elements straddle the words of flat memory."""
     part_of, shape, strides, dtype = layout[0], x.shape, x.strides, x.dtype
     address, size = address_of(x), dtype.itemsize
     part = part_of(as_array("x", x), *args)
     refuse_oversize(part.shape, size, x, REMEDY)
-    if not part.size:
+    if not part.size or any(n % size for n in (address, *strides)):
         return None
     low, high = extent(shape, strides)
     # XLA shares only aligned memory. The few bytes that this adds at each end are never read.
@@ -44,20 +45,20 @@ def _plan(x: np.ndarray, layout: Any, *args: Any) -> _Plan | None:
     lowest = address_of(part) + extent(part.shape, part.strides)[0]
     first = offsets((lowest - start) // size, 2 * count)
     steps = tuple(s // size * (n > 1) for n, s in zip(part.shape, part.strides, strict=True))
-    program = program_for(kernels.strided, (memory, first), (part.shape, steps))
-    return _Plan(program, memory, address - start, first)
+    # Memory comes by the cache line, however little of one is wanted.
+    gap = min([abs(step) * size for step in steps if step], default=size)
+    reads = part.size * min(gap, ALIGNMENT)
+    program = program_for(kernels.strided, (memory, first), (part.shape, steps), reads=reads)
+    return _Plan(program, memory, address - start, constant(first))
 
 
 def copy_part(part_of: Part, x: Any, *args: Any) -> list[np.ndarray] | None:
-    """A compact copy of `part_of(x, *args)`, or None if that is empty."""
-    if type(x) is not np.ndarray or x.dtype.kind not in "biuf":
+    """A compact copy of `part_of(x, *args)`, or None where the general kernel must make it."""
+    if type(x) is not np.ndarray:
         x = as_array("x", x)
     address, dtype = address_of(x), x.dtype
-    may_straddle = dtype.alignment < dtype.itemsize or not x.flags.aligned
-    if may_straddle and any(n % dtype.itemsize for n in (address, *x.strides)):
-        return copy_part(part_of, aligned_copy(x), *args)
     plan = remembered(_plan, x, (part_of, x.shape, x.strides, dtype, address % ALIGNMENT), *args)
     if plan is None:
         return None
-    memory = array_at(address - plan.lead, plan.memory.shape, plan.memory.dtype, x)
-    return plan.program((memory, plan.low), None, dtype)
+    program, memory, lead, low = plan
+    return program((array_at(address - lead, memory.shape, memory.dtype, x), low), None, dtype)

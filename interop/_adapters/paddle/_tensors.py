@@ -79,9 +79,9 @@ def to_host(x: Any) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, dtype)
     # `.numpy()` copies, and shows bfloat16 as uint16.
-    address, strides = layout(x)
+    address, strides = (x.data_ptr(), None) if x.is_dense() and x.is_contiguous() else layout(x)
     # The caller may point its own tensor at other memory, so the view holds on to a second one.
-    return array_at(address, shape, dtype, x.detach(), None if x.is_contiguous() else strides)
+    return array_at(address, shape, dtype, x.detach(), strides)
 
 
 def host_refusal(array: np.ndarray) -> str | None:

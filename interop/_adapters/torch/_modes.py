@@ -10,7 +10,7 @@ from interop._adapters.torch import _autograd, _graph
 from interop._frameworks import PLAIN
 from interop._op import Op
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -28,9 +28,10 @@ def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         return _autograd.record(op, args)
     tracked = False
     for arg in args:
-        if type(arg) not in PLAIN and isinstance(arg, torch.Tensor):
-            tracked = tracked or arg.requires_grad
-            captured = captured or type(arg) not in _PLAIN_TYPES or arg.is_meta
+        if type(arg) in _PLAIN_TYPES:
+            tracked, captured = tracked or arg.requires_grad, captured or arg.is_meta
+        elif type(arg) not in PLAIN and isinstance(arg, torch.Tensor):
+            tracked, captured = tracked or arg.requires_grad, True
     if captured:
         return _graph.call(op, args)
     if tracked and torch.is_grad_enabled():

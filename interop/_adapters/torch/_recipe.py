@@ -36,8 +36,7 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             array = host_value(arg)
             return {"array": [array.dtype.name, array.shape, array.tobytes().hex()]}
         if isinstance(arg, list | tuple | range):
-            for item in arg:
-                refuse_listed(item)
+            refuse_listed(list(arg))
             return [entry(item) for item in arg]
         if isinstance(arg, Spec):
             return {"spec": [arg.dtype.name, entry(arg.shape)]}
