@@ -9,7 +9,8 @@ from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from interop._spelling import dtype_name
 from xops import _arguments
-from xops._durations import arguments, tables
+from xops._durations import arguments, repeats
+from xops._durations.runs import MOST_ROWS, Runs
 from xops._kernels import durations as kernels
 
 
@@ -57,10 +58,10 @@ def _on_host(durations: Any, max_len: Any, dtype: str, check: Any) -> list[np.nd
     durations = arguments.durations_array(durations)
     if not durations.size:
         return None
-    runs = tables.Runs(arguments.host_counts(durations, check), arguments.fixed_length(max_len))
-    if not runs.frames or max(runs.frames, 256) * runs.tokens >= tables.MOST_ROWS:
+    runs = Runs(arguments.host_counts(durations, check), arguments.fixed_length(max_len))
+    if not runs.frames or max(runs.frames, 256) * runs.tokens >= MOST_ROWS:
         return None
-    return [tables.one_hot(runs, np.dtype(dtype), _shape(durations, runs.length, np.dtype(dtype)))]
+    return [repeats.one_hot(runs, np.dtype(dtype), _shape(durations, runs.length, np.dtype(dtype)))]
 
 
 ALIGNMENT = publish(

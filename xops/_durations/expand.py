@@ -1,5 +1,6 @@
 """`expand`: the length regulator."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from interop._memory import aligned_copy, is_float
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._durations import arguments, padding, tables
+from xops._durations import arguments, padding, repeats, sums
+from xops._durations.runs import MOST_ROWS, Runs
 from xops._kernels import durations as kernels
 from xops.export._standard_ops import portable
 
@@ -52,11 +54,15 @@ def _read(encodings: Any, durations: Any, axis: Any) -> tuple[Array, Array, int]
     return encodings, durations, axis
 
 
+def _fill(pad: Any, dtype: np.dtype) -> Array | None:
+    return None if type(pad) is int and pad == 0 else arguments.element("pad_value", pad, dtype)
+
+
 def _plan(
     encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
 ) -> Call:
     encodings, durations, axis = _read(encodings, durations, axis)
-    checked = arguments.element("pad_value", pad, encodings.dtype)
+    checked = _fill(pad, encodings.dtype)
     # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
     pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
     length = arguments.frame_count(durations, max_len, check)
@@ -78,13 +84,13 @@ def _results(
     return [frames, Spec(durations.shape[:-1], _arguments.INT64)] if lengths else [frames]
 
 
-def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int, pad: Any) -> list[Any]:
+def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int) -> list[Any]:
     batch = counts.ndim - 1
     tokens = padding.size_class(counts.shape[-1], padding.OCTAVES, least=16)
     return [
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens)),
-        *(padding.size_class(length, least=16), axis, pad, False, False),
+        *(padding.size_class(length, least=16), axis, 0, False, False),
     ]
 
 
@@ -95,17 +101,18 @@ def _on_host(
     if not encodings.size:
         return None
     counts = arguments.host_counts(durations, check)
-    runs = tables.Runs(counts, arguments.fixed_length(max_len))
-    if not 0 < runs.frames < tables.MOST_ROWS:
+    runs = Runs(counts, arguments.fixed_length(max_len))
+    if not 0 < runs.frames < MOST_ROWS:
         return None
     shape = arguments.refuse_long(encodings, counts, axis, runs.length)
-    if axis != counts.ndim - 1:
-        padded = _padded(encodings, counts, axis, runs.length, pad)
-        frames = padding.run_padded(EXPAND, padded, shape)
+    fill = _fill(pad, encodings.dtype)
+    series = math.prod(shape[counts.ndim - 1 : axis])
+    if series == 1:
+        frames = repeats.repeat(encodings, runs, fill, shape)
+    elif series * max(runs.frames, counts.size) < MOST_ROWS:
+        frames = repeats.repeat_across(encodings, runs, series, fill, shape)
     else:
-        zero = type(pad) is int and pad == 0
-        fill = None if zero else arguments.element("pad_value", pad, encodings.dtype)
-        frames = tables.repeat(encodings, runs, fill, shape)
+        return None
     return [frames, aligned_copy(runs.lengths.reshape(counts.shape[:-1]))] if lengths else [frames]
 
 
@@ -118,12 +125,12 @@ def _host_gradient(
         return None
     counts = arguments.host_counts(durations, check=False)
     if axis != counts.ndim - 1:
-        padded = _padded(encodings, counts, axis, frames.shape[axis], 0)
+        padded = _padded(encodings, counts, axis, frames.shape[axis])
         return padding.padded_gradients(EXPAND, padded, wanted, frames, args)
-    runs = tables.Runs(counts, frames.shape[axis])
-    if runs.frames >= tables.MOST_ROWS:
+    runs = Runs(counts, frames.shape[axis])
+    if runs.frames >= MOST_ROWS:
         return None
-    return [tables.add_up(frames, runs, None, False, encodings.shape)]
+    return [sums.add_up(frames, runs, None, False, encodings.shape)]
 
 
 EXPAND: Op = publish(

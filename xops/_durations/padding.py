@@ -12,12 +12,15 @@ from interop._memory import aligned_copy, aligned_empty, is_inexact
 from interop._op import Op, Spec
 
 # The classes between two powers of two, in sixteenths of the lower.
+FINEST = (18, 20, 22, 24, 26, 28, 30, 32)
 FINE = (20, 26, 32)
 COARSE = (24, 32)
 OCTAVES = (32,)
 
 # Below this, XLA copies an array in less time than it takes to align it.
 _SMALL = 1 << 16
+# From here, writing a result's surplus takes a millisecond a call, and a further program soon pays.
+_LARGE = 16 << 20
 
 
 @bounded(4096)
@@ -31,12 +34,25 @@ def size_class(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
     return lower * step // 16
 
 
+def result_class(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
+    return size_class(size, FINEST if size * bytes_each >= _LARGE else steps, least)
+
+
 def padded_shape(shape: Sequence[int], batch: int, axis: int, size: int) -> tuple[int, ...]:
     """`shape` with its batch axes rounded up, and `size` on `axis`."""
     return tuple(
         size if a == axis else size_class(n, COARSE) if a < batch else n
         for a, n in enumerate(shape)
     )
+
+
+def windows(
+    x: np.ndarray, rows: int, steps: tuple[int, ...] = OCTAVES
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last rows of `x`: half of them each, rounded up to a size class."""
+    flat = (x if x.flags.c_contiguous else aligned_copy(x)).reshape(rows, -1)
+    size = size_class((rows + 1) // 2, steps)
+    return flat[:size], flat[-size:]
 
 
 def _corner(shape: Sequence[int]) -> tuple[Any, ...]:

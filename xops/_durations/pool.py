@@ -10,7 +10,8 @@ from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._durations import arguments, padding, tables
+from xops._durations import arguments, padding, repeats, sums
+from xops._durations.runs import MOST_ROWS, Runs, cut
 from xops._kernels import durations as kernels
 
 
@@ -73,16 +74,16 @@ def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -
     batch, length = counts.ndim - 1, frames.shape[axis]
     tokens = padding.size_class(counts.shape[-1], padding.OCTAVES, least=16)
     shape = padding.padded_shape(frames.shape, batch, axis, padding.size_class(length, least=16))
-    counts = tables.cut(counts, length)
+    counts = cut(counts, length)
     counts = padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens))
     return [padding.pad(frames, shape), counts, *args[2:-1], False]
 
 
-def _runs(frames: Array, durations: np.ndarray, axis: int, check: bool) -> tables.Runs | None:
+def _runs(frames: Array, durations: np.ndarray, axis: int, check: bool) -> Runs | None:
     if 0 in frames.shape or not durations.size:
         return None
-    runs = tables.Runs(arguments.host_counts(durations, check), frames.shape[axis])
-    return runs if runs.frames < tables.MOST_ROWS else None
+    runs = Runs(arguments.host_counts(durations, check), frames.shape[axis])
+    return runs if runs.frames < MOST_ROWS else None
 
 
 def _on_host(*args: Any) -> list[np.ndarray] | None:
@@ -92,7 +93,7 @@ def _on_host(*args: Any) -> list[np.ndarray] | None:
         return None
     shape = arguments.refuse_long(frames, durations, axis, runs.tokens)
     if axis == durations.ndim - 1:
-        return [tables.add_up(frames, runs, ignore, mean, shape)]
+        return [sums.add_up(frames, runs, ignore, mean, shape)]
     padded = _padded(frames, runs.counts.reshape(durations.shape), axis, args)
     return [padding.run_padded(POOL, padded, shape)]
 
@@ -109,8 +110,8 @@ def _host_gradient(
         padded = _padded(frames, runs.counts.reshape(durations.shape), axis, args)
         return padding.padded_gradients(POOL, padded, wanted, tokens, args)
     if mean:
-        return [tables.spread(tokens, runs, frames.shape)]
-    return [tables.repeat(tokens, runs, None, frames.shape)]
+        return [repeats.spread(tokens, runs, frames.shape)]
+    return [repeats.repeat(tokens, runs, None, frames.shape)]
 
 
 POOL: Op = publish(

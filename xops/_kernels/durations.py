@@ -36,19 +36,28 @@ def _along(x: Array, axis: int, ndim: int) -> Array:
 
 
 def expand(
-    encodings: Array, durations: Array, pad: Array, length: int, axis: int, with_lengths: bool
+    encodings: Array,
+    durations: Array,
+    pad: Array | None,
+    length: int,
+    axis: int,
+    with_lengths: bool,
 ) -> tuple[Array, ...]:
+    """A `pad` of None is 0, for which the gradient needs no pass to mask the padding."""
     batch = durations.ndim - 1
     axis -= batch
 
     def repeat(x: Array, fill: Array, tokens: Array) -> Array:
         if x.shape[axis] == 0:
             return jnp.broadcast_to(fill, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        if pad is None:
+            return jnp.take(x, tokens, axis, mode="fill", fill_value=0)
         return jnp.where(_along(tokens < x.shape[axis], axis, x.ndim), take(x, tokens, axis), fill)
 
     def row(x: Array, row_durations: Array) -> tuple[Array, Array]:
         ends = token_ends(row_durations, length)
-        frames = exactly(repeat, (x, pad.astype(x.dtype)), frame_tokens(ends, length))
+        fill = jnp.asarray(0 if pad is None else pad).astype(x.dtype)
+        frames = exactly(repeat, (x, fill), frame_tokens(ends, length))
         return frames, ends.max(initial=0).astype(index_dtype())
 
     return over_batch(row, batch)(encodings, durations)[: 1 + with_lengths]

@@ -4,18 +4,37 @@ No shape here is the batch's own, so a few programs serve all batches. Rows come
 of one size, the first rows and the last, which together cover them without a copy.
 """
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels.common import take, widened
-from xops._kernels.durations import average, counted
+from xops._kernels.durations import average
 
 
 def gather(first: Array, last: Array, slots: Array, pad: Array | None) -> tuple[Array]:
     """Row `slots[i]` of the two windows laid end to end, or `pad` where that is negative."""
-    size, slots_down = first.shape[0], slots[:, None]
+    size, slots_down = first.shape[0], slots[..., None]
     rows = jnp.where(slots_down < size, take(first, slots), take(last, slots - size))
     return (jnp.where(slots_down < 0, jnp.zeros((), rows.dtype) if pad is None else pad, rows),)
+
+
+def gather_across(
+    first: Array, last: Array, pieces: Array, tokens: Array, pad: Array | None, series: int
+) -> tuple[Array]:
+    """`gather` where each example holds several `series` of tokens, as in `(B, C, T)`.
+
+    The result is cut into pieces of that many rows, which takes no account of its length. Piece
+    `i` reads its tokens from `pieces[0, i]` on, and counts them from row `pieces[1, i]`. The last
+    of `tokens` is the number of rows that the windows share.
+    """
+    read = jax.vmap(
+        lambda at: lax.dynamic_slice_in_dim(tokens, at, series, allow_negative_indices=False)
+    )
+    rows = read(pieces[0]) + pieces[1][:, None]
+    return gather(first, last, jnp.where(rows < len(first), rows, rows + tokens[-1]), pad)
 
 
 def spread(first: Array, last: Array, slots: Array, counts: Array) -> tuple[Array]:
@@ -24,44 +43,23 @@ def spread(first: Array, last: Array, slots: Array, counts: Array) -> tuple[Arra
     return (average(widened(rows), counts[:, None]).astype(rows.dtype),)
 
 
-def add_up(
-    first: Array,
-    last: Array,
-    tokens: Array,
-    counts: Array | None,
-    ignore: Array | None,
-    size: int,
-    mean: bool,
-) -> tuple[Array]:
-    """Adds row `i` of window `w` to row `tokens[w, i]` of the result, unless that is negative."""
+def one_hot(tokens: Array, pieces: int, narrowest: int, dtype: jnp.dtype) -> tuple[Array]:
+    """Flat rows of zeros, with a one in column `tokens[i]` unless that is negative.
 
-    def scatter(windows: list[Array]) -> Array:
-        # A scatter keeps to one thread, but two that are independent run side by side. With equal
-        # sizes, they would start from copies of one array of zeros: a quarter of the time.
-        a, b = lax.optimization_barrier(
-            [
-                jnp.zeros((size + i, first.shape[1]), window.dtype)
-                .at[tokens[i]]
-                .add(window, mode="drop", wrap_negative_indices=False)
-                for i, window in enumerate(windows)
-            ]
-        )
-        return a + b[:size]
+    The last of `tokens` is a row's width, which is at least `narrowest`.
+    """
+    piece = piece_of(narrowest)
+    starts, width = lax.iota(jnp.int32, pieces) * piece, tokens[-1]
 
-    windows = [widened(first), widened(last)]
-    if ignore is not None:
-        kept = [counted(window, ignore) for window in (first, last)]
-        windows = [jnp.where(k, window, 0) for k, window in zip(kept, windows, strict=True)]
-        counts = scatter([k.astype(jnp.int32) for k in kept])
-    total = scatter(windows)
-    if mean and counts is not None:
-        total = average(total, counts.reshape(size, -1))
-    return (total.astype(first.dtype),)
+    def hot(rows: Array) -> Array:
+        columns = take(tokens, rows)
+        places = jnp.where(columns < 0, -1, rows * width + columns - starts)
+        return places[:, None] == lax.iota(jnp.int32, piece)
+
+    met = [hot(lax.div(starts, width) + i) for i in range(piece // narrowest + 1)]
+    return (functools.reduce(jnp.logical_or, met).astype(dtype),)
 
 
-def one_hot(tokens: Array, width: Array, size: int, dtype: jnp.dtype) -> tuple[Array]:
-    """Flat rows of `width` zeros, with a one in column `tokens[i]` unless that is negative."""
-    positions = jnp.where(
-        tokens < 0, size, jnp.arange(len(tokens), dtype=jnp.int32) * width + tokens
-    )
-    return (jnp.zeros(size, dtype).at[positions].set(jnp.ones((), dtype), mode="drop"),)
+def piece_of(narrowest: int) -> int:
+    """The elements that `one_hot` fills at a time. Under 64, they take twice as long each."""
+    return max(narrowest, min(4 * narrowest, 64))

@@ -1,0 +1,103 @@
+"""The plans that the duration ops use on large or awkward batches in host memory."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness.native import BFLOAT16
+from support import assert_close, assert_same, gradients, random_bits
+
+import xops
+from interop._memory import ALIGNMENT, address_of, aligned_empty
+from xops import reference
+from xops._durations import sums
+
+
+def shifted(x, by):
+    """`x`, starting `by` elements after an aligned address."""
+    moved = aligned_empty((x.size + by,), x.dtype)[by:].reshape(x.shape)
+    moved[...] = x
+    return moved
+
+
+@pytest.fixture
+def by_pieces(monkeypatch):
+    monkeypatch.setattr(sums, "_PIECES_FROM", 0)
+    monkeypatch.setattr(sums, "_NARROWEST_ROW", 0)
+
+
+@pytest.mark.usefixtures("by_pieces")
+@pytest.mark.parametrize(("dtype", "lead"), [("f4", 0), ("f8", 3), (BFLOAT16, 8), ("i2", 1)])
+def test_pieces_add_up_every_frame_once(dtype, lead):
+    rng = np.random.default_rng(0)
+    reduce = "sum" if dtype == "i2" else "mean"
+    for longest in (1, 2, 9, 40, 300) * 4:
+        length = int(rng.integers(65, 86))
+        frames = shifted(rng.integers(-9, 10, (3, length, 32)).astype(dtype), lead)
+        durations = rng.integers(0, longest + 1, (3, 20)) * (rng.random((3, 20)) < 0.7)
+        expected = reference.pool_by_duration(frames, durations, reduce=reduce)
+        got = xops.pool_by_duration(frames, durations, reduce=reduce)
+        assert got.dtype == expected.dtype
+        assert_close(got, expected, 1e-6)
+
+
+@pytest.mark.usefixtures("by_pieces")
+def test_pieces_keep_nan_and_inf_to_their_own_tokens():
+    frames = np.array([np.nan, 1, 2, np.inf, 4, np.nan])[:, None]
+    got = xops.pool_by_duration(frames, [0, 1, 0, 2, 1, 1])
+    np.testing.assert_array_equal(got[:, 0], [0, np.nan, 0, 1.5, np.inf, 4])
+    assert xops.pool_by_duration([[3.0]], [5]).tolist() == [[3]]
+
+
+@pytest.mark.parametrize("lead", range(0, 16, 5))
+@pytest.mark.parametrize("size", [24, 32])
+def test_a_window_stays_within_its_own_cache_lines(lead, size):
+    window = shifted(np.arange(size, dtype="f4"), lead)
+    flat, start = sums._in_place(window)
+    assert_same(flat[start : start + size], window)
+    assert address_of(flat) // ALIGNMENT == address_of(window) // ALIGNMENT
+    assert address_of(flat[-1:]) // ALIGNMENT == address_of(window[-1:]) // ALIGNMENT
+
+
+def test_a_large_batch_goes_there_and_back(frameworks):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 10, (8, 60, 1024)).astype("f4")
+    durations = rng.integers(0, 30, (8, 60))
+    frames = xops.expand(x, durations)
+    assert frames.nbytes > sums._PIECES_FROM
+    assert_same(frames, reference.expand(x, durations))
+    totals = reference.pool_by_duration(frames, durations, reduce="sum")
+    assert_same(xops.pool_by_duration(shifted(frames, 4), durations, reduce="sum"), totals)
+    for name in set(frameworks) - {"numpy"}:
+        (got,) = gradients(name, lambda x: xops.expand(x, durations), [x], frames)
+        assert_close(got, totals, 0)
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 5), (2, 2, 40), (1, 9, 1), (2, 3, 4, 6)], ids=str)
+@pytest.mark.parametrize("max_len", [None, 1, 50])
+def test_channels_first_with_more_or_fewer_channels_than_frames(shape, max_len):
+    rng = np.random.default_rng(0)
+    x = random_bits(rng, shape, np.dtype("f2"))
+    durations = rng.integers(1, 4, (shape[0], shape[-1]))
+    options = {"axis": -1, "max_len": max_len, "pad_value": 7}
+    assert_same(xops.expand(x, durations, **options), reference.expand(x, durations, **options))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 16, 31, 33, 64, 127, 128, 300])
+def test_alignments_of_any_width(tokens):
+    durations = np.random.default_rng(tokens).integers(0, 3, (2, tokens))
+    durations[0, -1] = 2
+    assert_same(xops.alignment(durations), reference.alignment(durations))
+
+
+def test_a_frame_count_on_the_edge_of_its_class():
+    for frames in range(253, 258):
+        assert_same(xops.alignment([frames - 1, 1]), reference.alignment([frames - 1, 1]))
+
+
+def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
+    cotangent = np.array([1, 2, 4, np.nan], "f4")
+    x = np.ones(2, "f4")
+    (got,) = gradients(
+        "jax", lambda x: xops.expand(x, jnp.array([2, 1]), max_len=4), [x], cotangent
+    )
+    assert_close(got, np.array([3, 4]), 0)

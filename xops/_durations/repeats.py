@@ -1,0 +1,74 @@
+"""Tokens to frames on the host: plans the tables of `_kernels.rows`, and runs those kernels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from interop._host import run_on_host
+from xops._durations.padding import COARSE, FINE, OCTAVES, result_class, size_class, windows
+from xops._durations.runs import MOST_ROWS, Runs, with_padding
+from xops._kernels import rows as kernels
+
+_WORDS: dict[int, np.dtype] = {0: np.dtype(np.uint32), 2: np.dtype(np.uint16)}
+_BYTE: np.dtype = np.dtype(np.uint8)
+
+
+def _as_words(
+    x: np.ndarray, rows: int, pad: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The windows and a row of padding as plain words, so that one program serves every dtype."""
+    first, last = windows(x, rows)
+    word = _WORDS.get(first.shape[1] * x.itemsize % 4, _BYTE)
+    fill = None if pad is None else np.full(first.shape[1], pad).view(word)
+    return first.view(word), last.view(word), fill
+
+
+def repeat(x: np.ndarray, runs: Runs, pad: np.ndarray | None, shape: Sequence[int]) -> np.ndarray:
+    """Tokens to frames."""
+    rows = runs.rows * runs.tokens
+    first, last, fill = _as_words(x, rows, pad)
+    size = result_class(runs.frames, x.nbytes // rows, FINE, 64)
+    slots = runs.per_frame(runs.labels(len(first)), size)
+    return run_on_host(kernels.gather, (first, last, slots, fill), (), shape, x.dtype)[0]
+
+
+def repeat_across(
+    x: np.ndarray, runs: Runs, series: int, pad: np.ndarray | None, shape: Sequence[int]
+) -> np.ndarray:
+    """Tokens to frames, where other axes, of `series` entries in all, come before the tokens'."""
+    batch, length, rows = runs.rows, runs.length, runs.rows * series * runs.tokens
+    first, last, fill = _as_words(x, rows, pad)
+    size = result_class(runs.frames, x.nbytes // rows * series, FINE, 64)
+    # A piece may run on into the next series, so each example's tokens go on round the bend.
+    turns, frames = np.divmod(np.arange(length + series, dtype=np.int32), length)
+    columns = runs.per_frame(runs.columns(-2 * MOST_ROWS), runs.frames).reshape(batch, length)
+    tokens = np.zeros(size + size_class(batch * series + 1, OCTAVES), np.int32)
+    tokens[: batch * len(frames)] = (columns[:, frames] + turns * runs.tokens).ravel()
+    tokens[-1] = 2 * len(first) - rows
+    turns, frames = np.divmod(np.arange(length, dtype=np.int32) * series, length)
+    examples = np.arange(batch, dtype=np.int32)[:, None]
+    pieces = np.zeros((2, size), np.int32)
+    pieces[0, : runs.frames] = (examples * (length + series) + frames).ravel()
+    pieces[1, : runs.frames] = ((examples * series + turns) * runs.tokens).ravel()
+    arrays = (first, last, pieces, tokens, fill)
+    return run_on_host(kernels.gather_across, arrays, (series,), shape, x.dtype)[0]
+
+
+def spread(x: np.ndarray, runs: Runs, shape: Sequence[int]) -> np.ndarray:
+    """Tokens to frames, each divided by its duration."""
+    first, last = windows(x, runs.rows * runs.tokens)
+    size = result_class(runs.frames, first[0].nbytes, FINE, 64)
+    slots = runs.per_frame(runs.labels(len(first)), size)
+    counts = runs.per_frame(with_padding(runs.counts, 1), size)
+    return run_on_host(kernels.spread, (first, last, slots, counts), (), shape)[0]
+
+
+def one_hot(runs: Runs, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+    """Each frame's token as a row of zeros with a one."""
+    tokens = runs.per_frame(runs.columns(-1), size_class(runs.frames + 2, OCTAVES, least=256))
+    tokens[-1] = runs.tokens
+    narrowest = min(1 << (runs.tokens.bit_length() - 1), 128)
+    piece = kernels.piece_of(narrowest)
+    pieces = result_class(-(-math.prod(shape) // piece), piece * dtype.itemsize, COARSE, 256)
+    return run_on_host(kernels.one_hot, (tokens,), (pieces, narrowest, dtype), shape)[0]

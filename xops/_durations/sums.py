@@ -1,0 +1,90 @@
+"""Frames to tokens on the host: plans the tables of `_kernels.row_sums`, and runs those kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from interop._host import run_on_host
+from interop._memory import ALIGNMENT, address_of, aligned_empty, array_at
+from xops._durations.padding import COARSE, OCTAVES, size_class, windows
+from xops._durations.runs import Runs
+from xops._kernels import row_sums as kernels
+from xops._kernels.common import is_narrow_float
+
+# A scatter keeps to one thread, and copies input that is unaligned or must be widened. Pieces take
+# 5.5 ms against 9.7 on 70 MB, but longer on less than this, and three times as long to compile.
+_PIECES_FROM = 16 << 20
+_NARROWEST_ROW = 256
+_DEEPEST = 16
+_INT32 = np.dtype(np.int32)
+
+
+def add_up(
+    x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
+) -> np.ndarray:
+    large = x.nbytes >= max(_PIECES_FROM, runs.frames * _NARROWEST_ROW)
+    if large and ignore is None and x.size < 1 << 31:
+        return _by_pieces(x, runs, mean, shape)
+    return _by_scatter(x, runs, ignore, mean, shape)
+
+
+def _by_scatter(
+    x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
+) -> np.ndarray:
+    first, last = windows(x, runs.frames, COARSE)
+    window, size = len(first), size_class(runs.counts.size, OCTAVES, least=16)
+    tokens = runs.per_frame(runs.labels(), 2 * window).reshape(2, window)
+    # The last window ends with the last frame. What it shares with the first is added once.
+    tokens[1] = np.roll(tokens[1], 2 * window - runs.frames)
+    counts = None
+    if mean and ignore is None:
+        counts = np.zeros(size, np.int32)
+        counts[: runs.counts.size] = runs.counts.ravel()
+    arrays = (first, last, tokens, counts, ignore)
+    return run_on_host(kernels.by_scatter, arrays, (size, mean), shape)[0]
+
+
+def _in_place(window: np.ndarray) -> tuple[np.ndarray, int]:
+    """A flat window that XLA can share, and where in it the rows begin.
+
+    An unaligned one takes in the whole of the cache lines at its ends, and no more.
+    """
+    flat, size = window.reshape(-1), window.itemsize
+    lead = address_of(flat) % ALIGNMENT
+    if not lead or lead % size or flat.nbytes % ALIGNMENT:
+        return flat, 0
+    shape = (flat.size + ALIGNMENT // size,)
+    return array_at(address_of(flat) - lead, shape, flat.dtype, flat), lead // size
+
+
+def _further_pieces(spans: np.ndarray, depth: int) -> np.ndarray:
+    """The first frames, the frames that remain, and the tokens of all pieces but the first."""
+    counts = np.maximum(-((depth - spans[1]) // kernels.FURTHER), 0)
+    tokens = np.arange(len(counts)).repeat(counts)
+    turns = np.arange(len(tokens)) - (counts.cumsum() - counts)[tokens]
+    done = depth + turns * kernels.FURTHER
+    return np.stack([spans[0, tokens] + done, spans[1, tokens] - done, tokens])
+
+
+def _by_pieces(x: np.ndarray, runs: Runs, mean: bool, shape: Sequence[int]) -> np.ndarray:
+    # XLA would convert the whole of a window of narrow floats.
+    first, last = windows(x.view(f"u{x.itemsize}") if is_narrow_float(x.dtype) else x, runs.frames)
+    (window, width), counts = first.shape, runs.counts
+    size = size_class(counts.size, COARSE)
+    # From the size classes and not from the durations, so that it makes no further programs.
+    depth = min(3 * window // size + 1, _DEEPEST)
+    spans = np.zeros((2, size), np.int32)
+    starts = counts.cumsum(1) - counts + np.arange(0, runs.frames, runs.length)[:, None]
+    spans[:, : counts.size] = starts.ravel(), counts.ravel()
+
+    further, each = _further_pieces(spans, depth), max(window // 128, 1)
+    count = further.shape[1]
+    # Room for the most that there could be, of which only the rounds that run are touched.
+    pieces = aligned_empty((3, (2 * window // kernels.FURTHER + size) // each + 1, each), _INT32)
+    pieces[:, count // each] = 0
+    pieces.reshape(3, -1)[:, :count] = further
+    (first, first_lead), (last, last_lead) = _in_place(first), _in_place(last)
+    facts = [first_lead, last_lead, window, runs.frames - window, -(-count // each)]
+    arrays = (first, last, np.array(facts, np.int32), spans, pieces)
+    static = (kernels.Rows(width, x.dtype, depth), mean)
+    return run_on_host(kernels.by_pieces, arrays, static, shape)[0]
