@@ -68,6 +68,27 @@ def test_mixed_rows_equal_the_reference_and_draws_stay_inside(classes, dtype):
         assert_close(logprobs, wanted)
 
 
+@pytest.mark.parametrize("classes", [4099, 50257])
+def test_the_best_classes_may_crowd_into_any_block_or_lane(classes):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(6, classes)).astype("f4") - 20
+    places = [np.s_[-45:], np.s_[-70:], np.s_[:200], np.s_[5:2000:16], np.s_[7::128], np.s_[-3:]]
+    for row, place in zip(logits, places, strict=True):
+        row[place] += 9
+    expected = kept(reference.filter_logits(logits, top_k=50))
+    assert_same(kept(xops.filter_logits(logits, top_k=50)), expected)
+    best = xops.categorical(logits=logits, top_k=50, temperature=0, seed=0)
+    assert_same(best, logits.argmax(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 5}], ids=str)
+def test_a_nan_anywhere_in_a_long_row_is_found(options):
+    logits = np.tile(np.linspace(9, 0, 9001, dtype="f4"), (5, 1))
+    logits[range(4), [0, 4321, 8959, 9000]] = np.nan, -np.nan, np.nan, -np.nan
+    draws = xops.categorical(logits=logits, seed=0, check=False, **options)
+    assert (draws < 0).tolist() == [True] * 4 + [False]
+
+
 def test_traced_options_keep_the_same_classes():
     rng = np.random.default_rng(1)
     logits, options = (rng.normal(size=(32, 9001)) * 3).astype("f4"), mixed_options(rng, 32)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from interop._mesh import is_spread
+from xops._kernels import lanes
 from xops._kernels.common import over_batch
 from xops._kernels.control import Pace, row_by_row
 from xops._kernels.filters import Options
@@ -33,6 +34,8 @@ class Input(NamedTuple):
     probs: bool
     shortlist: int
     """The most that `top_k` can be without a search."""
+    all_top_k: bool
+    """Whether top-k is known to be on in every row, which spares a third of the compile."""
 
     @property
     def nothing(self) -> float:
@@ -60,18 +63,19 @@ class Prepared(NamedTuple):
 
 
 def prepare(x: Array, options: Options, probs: bool, logarithms: bool = False) -> Prepared:
-    maxima, valid = block_maxima(x), options.are_valid()
-    top = maxima.max()
+    valid = options.are_valid()
     if probs:
+        maxima = block_maxima(x)
         # XLA divides by way of a reciprocal, which must not be subnormal.
-        top = jnp.minimum(top, jnp.finfo(top.dtype).max / 16)
+        top = jnp.minimum(maxima.max(), jnp.finfo(maxima.dtype).max / 16)
         valid &= block_sums(x, lambda p: jnp.minimum(p, 0)).sum() >= 0
         if not logarithms and all(option is None for option in options):
             return Prepared(Row(x, top, None), maxima, options, jnp.array(False), valid)
         valid &= (top > 0) & (Row(x, top, None).masses().sum() < jnp.inf)
         x = logits_of(real(x), top)
-        maxima = block_maxima(x)
-        top = maxima.max()
+    # Top-k reads only the best blocks, and so would miss a NaN in another.
+    maxima = block_maxima(x) if options.top_k is None else lanes.maxima(x)
+    top = maxima.max()
     temperature = jnp.ones_like(top) if options.temperature is None else options.temperature
     greedy = temperature == 0
     if options.top_k is not None:

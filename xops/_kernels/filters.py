@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xops._kernels import lanes
 from xops._kernels.control import Pace, varying_like
-from xops._kernels.weights import Row, at_least, block_sums, largest
+from xops._kernels.weights import Row, at_least, block_sums
 
 SLACK = 5e-7
 """Top-p and min-p count as reached within this share, so that 0.5 + 0.3 reaches 0.8."""
@@ -108,14 +109,10 @@ class Shortlist(NamedTuple):
 
 
 def shortlist(row: Row, maxima: Array, options: Options, size: int) -> Shortlist:
-    """Top-k, and top-p after it: the k best classes lie in the k blocks with the best maxima."""
+    """Top-k, and top-p after it."""
     top_k, top_p = options.top_k, options.top_p
     assert top_k is not None
-    blocks = jnp.arange(maxima.shape[0], dtype=jnp.int32)
-    if maxima.shape[0] > size:
-        blocks = largest(maxima, size)[1]
-    pool = row.in_blocks(blocks)
-    best, places = largest(pool.ravel(), min(size, row.classes))
+    blocks, best, homes = lanes.likeliest(row, maxima, size)
     cut = best[jnp.clip(top_k, 1, best.shape[0]) - 1]
     # Ties may go on past the end of the list.
     complete = (best[-1] < cut) | (best[-1] == -jnp.inf) | (size >= row.classes)
@@ -124,7 +121,7 @@ def shortlist(row: Row, maxima: Array, options: Options, size: int) -> Shortlist
         likelier = jnp.cumsum(weights) - weights
         kept = (likelier < weights.sum() * top_p * (1 - SLACK)) | (top_p >= 1)
         cut = jnp.maximum(cut, jnp.where(kept, best, best[0]).min())
-    return Shortlist(blocks, best, places // pool.shape[1], cut, (top_k > 0) & complete)
+    return Shortlist(blocks, best, homes, cut, (top_k > 0) & complete)
 
 
 def exact_cut(row: Row, maxima: Array, options: Options, size: int, pace: Pace) -> Array | None:

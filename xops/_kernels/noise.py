@@ -5,6 +5,7 @@ JAX's own generator gives the same function, but not at addresses of the caller'
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +18,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 _DOMAIN = np.uint32(0x786F7073)
 
 
+@jax.jit  # Traced once for each shape, and not at each use.
 def threefry(key: Wide, counter: Wide) -> Wide:
     keys = (key.high, key.low, key.high ^ key.low ^ _PARITY)
     a, b = counter.high + keys[0], counter.low + keys[1]

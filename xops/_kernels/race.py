@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels import filters
+from xops._kernels.batch import Input
 from xops._kernels.control import Pace, varying_like
 from xops._kernels.filters import Options
 from xops._kernels.noise import Stream
@@ -81,7 +82,7 @@ def filtered(
     options: Options,
     stream: Stream,
     greedy: Array,
-    size: int,
+    given: Input,
     pace: Pace,
 ) -> Array:
     """One draw. Its course depends on this row's options alone, whatever its neighbours ask for."""
@@ -91,12 +92,12 @@ def filtered(
     lowest = filters.no_cut(row) if floor is None else floor
     drawn, pending, turn = jnp.int32(-1), jnp.array(True), jnp.int32(0)
     if top_k is not None and not pace.lockstep:
-        listed = filters.shortlist(row, maxima, options, size)
+        listed = filters.shortlist(row, maxima, options, given.shortlist)
         cut, pending = jnp.maximum(listed.cut, lowest), ~listed.settled
         drawn = race(row, listed.masses(row, cut), cut, stream, greedy, 0, listed.blocks)
     if top_p is not None and top_k is None:
         (drawn, pending), turn = _nucleus(row, floor, top_p, stream, greedy, pace), turn + _ROUNDS
-    elif top_p is not None and top_k is not None:
+    elif top_p is not None and top_k is not None and not given.all_top_k:
         drawn, pending = pace.when(
             top_k <= 0, lambda: _nucleus(row, floor, top_p, stream, greedy, pace), (drawn, pending)
         )

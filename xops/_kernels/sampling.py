@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels import cumulative, filters, race, wide
+from xops._kernels import cumulative, filters, lanes, race, wide
 from xops._kernels.batch import LONG_ROW, Input, each_row, first_maximum, prepare
 from xops._kernels.common import index_dtype
 from xops._kernels.control import Pace
@@ -17,7 +17,6 @@ from xops._kernels.noise import Stream, open_stream
 from xops._kernels.weights import (
     Row,
     block_maxima,
-    block_sums,
     block_width,
     real,
     sharpness_of,
@@ -41,7 +40,7 @@ def _draw_unfiltered(x: Array, options: Options, stream: Stream, pace: Pace) -> 
         row = dataclasses.replace(guess, top=block_maxima(x).max())
         return row.top, row.masses()
 
-    masses = guess.masses()
+    masses = lanes.masses(guess)
     # Larger exponents would round more coarsely.
     top, masses = pace.when(~(masses.sum() < 1e15), measure, (guess.top, masses))
     row = dataclasses.replace(guess, top=top)
@@ -61,13 +60,7 @@ def _draw_row(
         x, options, given.probs, not (single or draws.replace)
     )
     if count is None or count == 1:
-        if options.top_k is not None and not pace.lockstep:
-            # Top-k reads only the best blocks, and so would miss a NaN in another. The barrier
-            # keeps XLA from writing out a float32 copy of half-precision logits: twice the time.
-            broken = jnp.isnan(block_sums(lax.optimization_barrier(row.values), real))
-            # Tied to the maxima, this pass does not compete with top-k for the threads.
-            maxima, valid = jnp.where(broken, jnp.inf, maxima), valid & ~broken.any()
-        drawn = race.filtered(row, maxima, options, stream, greedy, given.shortlist, pace)
+        drawn = race.filtered(row, maxima, options, stream, greedy, given, pace)
         return jnp.where(valid, drawn, -1)
 
     cut = filters.exact_cut(row, maxima, options, given.shortlist, pace)

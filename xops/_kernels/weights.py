@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -104,23 +103,6 @@ class Row:
         return jnp.where(
             classes < self.classes, real(exactly(take, (self.values,), classes)), nothing
         )
-
-    def in_blocks(self, blocks: Array) -> Array:
-        """The values of these blocks, as `at` gives them but for their order, and faster."""
-        width = block_width(self.classes)
-        starts = jnp.minimum(blocks * width, self.classes - width)
-
-        def gather(values: Array, starts: Array) -> Array:
-            return jax.vmap(lambda at: lax.dynamic_slice(values, (at,), (width,)))(starts)
-
-        def gather_whole(values: Array, blocks: Array) -> Array:
-            return take(values.reshape(-1, width), blocks)
-
-        if self.classes % width == 0:
-            return real(exactly(gather_whole, (self.values,), blocks))
-        # The last block starts early, so that it fits.
-        repeated = jnp.arange(width, dtype=jnp.int32) < (blocks * width - starts)[:, None]
-        return jnp.where(repeated, -jnp.inf, real(exactly(gather, (self.values,), starts)))
 
     def weigh(self, values: Array, floor: Array | None = None) -> Array:
         values = real(values)

@@ -89,14 +89,16 @@ def read_options(x: Array, probs: bool, given: Sequence[Any], check: bool) -> tu
         _option("top_p", top_p, x, check),
         _option("min_p", min_p, x, check),
     )
-    size = _SHORTLISTS[0]
+    size, all_top_k = _SHORTLISTS[0], False
     if isinstance(options.top_k, np.ndarray):
         wanted = options.top_k
         largest = int(wanted.max(initial=0, where=wanted <= _SHORTLISTS[-1] * 0.8))
         size = next(size for size in _SHORTLISTS if largest <= size * 0.8)
+        # One value for each row may be 0 in the next call, which must not compile again.
+        all_top_k = not wanted.ndim and type(x.shape[-1]) is int and 0 < int(wanted) < x.shape[-1]
         if not wanted.any():
             options = options._replace(top_k=None)
-    return options, Input(probs, size)
+    return options, Input(probs, size, all_top_k)
 
 
 def refuse_bad_options(options: Options) -> None:
