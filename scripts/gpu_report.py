@@ -31,7 +31,7 @@ _JOBS = [
     ("strided_slice", (1024, 512, 1024), (4, 6, 8)),
     ("select", (512, 8, 65536), None),
     ("pool_by_duration", (64, 192, 1024), None),
-    ("categorical", (128, 131072), None),
+    ("categorical", (128, 131072), (2, 64)),
     ("interop", (1 << 24,), (64,)),
     ("matmul", (2048, 2048), (64, 64)),
 ]

@@ -52,18 +52,26 @@ def test_jit_compile_refuses_an_open_length():
 
 
 def test_a_saved_model_runs_and_trains_without_xops(tmp_path):
+    def every_op(x, d):
+        return [result for case in FIXED for result in case(x, d)]
+
     module = tf.Module()
     signature = [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int64)]
-    module.run = tf.function(fixed_length, input_signature=signature)
+    module.open = tf.function(fixed_length, input_signature=signature)
+    signature = [tf.TensorSpec(X.shape), tf.TensorSpec(X.shape[:2], tf.int64)]
+    module.fixed = tf.function(every_op, input_signature=signature)
     tf.saved_model.save(module, str(tmp_path))
-    expected = outcome(fixed_length, tf.constant(X), tf.constant(DURATIONS[1]))
+    expected = outcome(
+        lambda *args: fixed_length(*args) + every_op(*args), *map(tf.constant, (X, DURATIONS[1]))
+    )
     np.savez(tmp_path / "case.npz", X, DURATIONS[1], *expected)
     run_code(f"""
         import sys, numpy as np, tensorflow as tf
         x, d, *expected = map(tf.constant, np.load("{tmp_path}/case.npz").values())
         with tf.GradientTape() as tape:
             tape.watch(x)
-            results = tf.saved_model.load("{tmp_path}").run(x, d)
+            model = tf.saved_model.load("{tmp_path}")
+            results = model.open(x, d) + model.fixed(x, d)
             loss = sum(tf.reduce_sum(r * r) for r in results if r.dtype.is_floating)
         for got, wanted in zip([*results, tape.gradient(loss, x)], expected, strict=True):
             np.testing.assert_allclose(got, wanted, 1e-5, 1e-5)
@@ -77,6 +85,14 @@ def test_a_data_pipeline(max_len):
     mapped = rows.map(lambda x, d: xops.expand(x, d, max_len=max_len), num_parallel_calls=2)
     for got, x, d in zip(mapped, X, DURATIONS[0], strict=True):
         assert_close(got, xops.reference.expand(x, d, max_len=max_len), 0)
+
+
+@named(CASES)
+def test_every_op_in_a_data_pipeline(case):
+    batches = tf.data.Dataset.from_tensors((X, DURATIONS[1]))
+    (results,) = batches.map(lambda x, d: tuple(case(x, d)))
+    for got, expected in zip(results, case(X, DURATIONS[1]), strict=True):
+        assert_close(got, expected)
 
 
 @pytest.mark.parametrize("max_len", [None, 3])

@@ -5,11 +5,10 @@ import pytest
 import torch
 from graph_cases import CASES, DURATIONS, X, fixed_length
 from support import assert_close, run_code
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import xops
 from interop._adapters.torch._graph import operator
-from interop._adapters.torch._recipe import encode
-from xops._durations.expand import EXPAND
 
 EACH = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 
@@ -93,11 +92,22 @@ def test_a_stored_recipe_of_version_1_still_runs():
         operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 2}))
 
 
-@pytest.mark.parametrize("max_len", [None, 4])
-def test_opcheck(max_len):
-    x, d = torch.tensor(X, requires_grad=True), torch.tensor(DURATIONS[0])
-    report = torch.library.opcheck(operator, encode(EXPAND, (x, d, max_len, None, 0, True, True)))
-    assert set(report.values()) == {"SUCCESS"}
+@EACH
+def test_opcheck(case):
+    calls = {}
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.xops.call.default:
+                calls[json.loads(args[2])["op"]["op"]] = args
+            return func(*args, **kwargs or {})
+
+    with Listener():
+        case(torch.tensor(X), torch.tensor(DURATIONS[0]))
+    assert calls
+    for tensors, *rest in calls.values():
+        leaves = [t.clone().requires_grad_(t.is_floating_point()) for t in tensors]
+        assert set(torch.library.opcheck(operator, (leaves, *rest)).values()) == {"SUCCESS"}
 
 
 @EACH
@@ -141,6 +151,15 @@ def test_autocast_keeps_the_dtype_and_the_gradient():
     assert results[1].dtype == torch.bfloat16
     results[1].float().sum().backward()
     assert layer.bias.grad.tolist() == [9] * 4
+
+
+@EACH
+def test_autocast_changes_no_result(case):
+    def cast(x, d):
+        with torch.autocast("cpu", torch.bfloat16):
+            return case(x, d)
+
+    assert_as_eager(cast, case, durations=DURATIONS[:1])
 
 
 def test_inputs_may_be_overwritten_before_backward():
