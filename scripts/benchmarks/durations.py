@@ -1,15 +1,17 @@
-"""Cases of the other duration ops, against torch."""
+"""Cases of the other duration ops."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 from harness import native
 
 import xops
 from benchmarks.cases import Case, Entry, Settings, Target, equals, label
 from benchmarks.expand import LARGE, inputs, on_device
-from benchmarks.expand_peers import torch_index, torch_tokens
+from benchmarks.expand_peers import flat_index, torch_index, torch_tokens
 
 Form = Callable[[Any, Any], Any]
 
@@ -18,7 +20,7 @@ def _case(
     settings: Settings,
     op: str,
     call: Callable[..., Any],
-    forms: Mapping[str, Form],
+    forms: Mapping[str, Mapping[str, Form]],
     tolerance: float,
 ) -> Iterator[Case]:
     shape = settings.shape or LARGE
@@ -30,7 +32,7 @@ def _case(
     def entries(name: str) -> Iterator[Entry]:
         args = on_device(settings, name, x, d)
         yield Entry("xops", functools.partial(call, getattr(xops, op), *args), "xops")
-        for title, form in forms.items() if name == "torch" else ():
+        for title, form in forms.get(name, {}).items():
             yield Entry(title, functools.partial(form, *args))
 
     nbytes = max(expected.nbytes, x.nbytes if op == "pool_by_duration" else 0)
@@ -42,7 +44,7 @@ def _case(
 
 def scale_durations(settings: Settings) -> Iterator[Case]:
     forms: dict[str, Form] = {"multiply + round": lambda x, d: (d * 1.3).round_().long()}
-    return _case(settings, "scale_durations", lambda op, x, d: op(d, 1.3), forms, 0)
+    return _case(settings, "scale_durations", lambda op, x, d: op(d, 1.3), {"torch": forms}, 0)
 
 
 def alignment(settings: Settings) -> Iterator[Case]:
@@ -57,7 +59,7 @@ def alignment(settings: Settings) -> Iterator[Case]:
         return torch.nn.functional.embedding(torch_tokens(d), identity)
 
     forms = {"zeros + scatter": scatter, "rows of the identity": rows_of_identity}
-    return _case(settings, "alignment", lambda op, x, d: op(d), forms, 0)
+    return _case(settings, "alignment", lambda op, x, d: op(d), {"torch": forms}, 0)
 
 
 def pool_by_duration(settings: Settings) -> Iterator[Case]:
@@ -72,7 +74,27 @@ def pool_by_duration(settings: Settings) -> Iterator[Case]:
         starts = d.ravel().cumsum(0) - d.ravel()
         return torch.nn.functional.embedding_bag(real, x.flatten(0, 1), starts).view(*d.shape, -1)
 
-    forms = {"index_add": index_add, "embedding_bag": bags}
+    def reduceat(x: Any, d: Any) -> Any:
+        rows = [np.add.reduceat(r[: n.sum()], n.cumsum() - n) for r, n in zip(x, d, strict=True)]
+        return np.stack(rows) / d[..., None].astype(x.dtype)
+
+    def segments(x: Any, d: Any) -> Any:
+        tf, tokens = native.load("tensorflow"), flat_index(d.numpy()).ravel()
+        (real,) = (tokens < d.shape.num_elements()).nonzero()
+        means = tf.sparse.segment_mean(tf.reshape(x, [-1, x.shape[2]]), real, tokens[real])
+        return tf.reshape(means, [*d.shape, -1])
+
+    @jax.jit
+    def in_jit(x: Any, d: Any, tokens: Any) -> Any:
+        sums = jax.ops.segment_sum(x.reshape(-1, x.shape[2]), tokens.ravel(), d.size)
+        return sums.reshape(*d.shape, -1) / d[..., None]
+
+    forms: dict[str, dict[str, Form]] = {
+        "numpy": {"add.reduceat": reduceat},
+        "jax": {"segment_sum": lambda x, d: in_jit(x, d, flat_index(np.asarray(d)))},
+        "torch": {"index_add": index_add, "embedding_bag": bags},
+        "tensorflow": {"sparse.segment_mean": segments},
+    }
     return _case(settings, "pool_by_duration", lambda op, x, d: op(x, d), forms, 1e-5)
 
 
@@ -85,6 +107,5 @@ def gaussian_expand(settings: Settings) -> Iterator[Case]:
         weights.masked_fill_((weights < 1e-20) | (frames >= ends[:, -1:, None]), 0)
         return weights.to(x.dtype) @ x
 
-    return _case(
-        settings, "gaussian_expand", lambda op, x, d: op(x, d), {"softmax + matmul": attend}, 1e-3
-    )
+    forms = {"torch": {"softmax + matmul": attend}}
+    return _case(settings, "gaussian_expand", lambda op, x, d: op(x, d), forms, 1e-3)

@@ -69,13 +69,12 @@ def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[T
     return Case(title, entries, equals(expected, 1e-4), 2 * cotangent.nbytes, targets)
 
 
-def _ragged(settings: Settings) -> Case:
+def _ragged(settings: Settings, count: int, racing: Sequence[str], target: Target) -> Case:
     rng, pool = np.random.default_rng(2), settings.normal((16, 200, 256))
-    batches = [(pool[:, :t], rng.integers(0, 12, (16, t))) for t in rng.integers(20, 201, 300)]
+    batches = [(pool[:, :t], rng.integers(0, 12, (16, t))) for t in rng.integers(20, 201, count)]
 
     def entries(name: str) -> Iterator[Entry]:
-        if name != "torch" and "torch" in settings.frameworks:
-            # Nearly a second a turn: the other frameworks race when torch is left out.
+        if name not in racing:
             return
         data = {x.shape: on_device(settings, name, x, d)[0] for x, d in batches}
         placed = [(data[x.shape], native.tensor(name, d, settings.device)) for x, d in batches]
@@ -89,16 +88,16 @@ def _ragged(settings: Settings) -> Case:
         if name == "torch":
             xops.clear_cache()
         yield Entry("xops", functools.partial(epoch, xops.expand), "xops")
-        # JAX's own forms would compile 300 times.
+        # JAX's own forms would compile for every batch.
         if name != "jax":
             yield Entry(peers.BEST, functools.partial(epoch, peers.regulators(name)[peers.BEST]))
 
     return Case(
-        "expand, 300 ragged batches (16, T, 256)",
+        f"expand, {count} ragged batches (16, T, 256)",
         entries,
         equals(xops.reference.expand(*batches[-1])),
         sum(16 * 256 * int(d.sum(1).max()) * x.itemsize for x, d in batches),
-        [Target(_TORCH, 1, "torch")],
+        [target],
         most_compiles=20,
     )
 
@@ -111,17 +110,11 @@ def _channels_first(settings: Settings, shape: Sequence[int]) -> Case:
     def entries(name: str) -> Iterator[Entry]:
         data, counts = on_device(settings, name, x, d)
         yield Entry("xops", lambda: xops.expand(data, counts, axis=-1), "xops")
-        if name == "torch":
-            pad = functools.partial(native.load(name).nn.functional.pad, pad=(0, 1))
-            yield Entry(
-                "gather",
-                lambda: pad(data).gather(
-                    2, peers.torch_tokens(counts)[:, None].expand(expected.shape)
-                ),
-            )
+        for title, fn in peers.channels_first(name).items():
+            yield Entry(title, functools.partial(fn, data, counts))
 
     title = f"expand (B, C, T) = {label(x.shape, x.dtype)}"
-    return Case(title, entries, equals(expected), expected.nbytes, [Target(_TORCH, 1, "torch")])
+    return Case(title, entries, equals(expected), expected.nbytes, [Target(_ANY, 1)])
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -132,10 +125,14 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield _with_backward(settings, shape, [Target(_TORCH, 1, "torch")])
         return
     loop = Target("the torch loop", 50, "torch", (peers.LOOP,))
-    yield _forward(settings, SMALL, [loop, Target(_ANY, 1), Target(_TORCH, 1, "torch")])
-    yield _forward(settings, LARGE, [Target(_ANY, 2), Target("the floor", 0.6, role="floor")])
+    small = [loop, Target(_ANY, 1), Target(_TORCH, 1, "torch"), Target(f"aim: {_ANY}", 1.5)]
+    yield _forward(settings, SMALL, small)
+    floors = [Target("the floor", 0.6, role="floor"), Target("aim: the floor", 0.9, role="floor")]
+    yield _forward(settings, LARGE, [Target(_ANY, 2), *floors])
     yield _with_backward(settings, LARGE, [Target(_TORCH, 3, "torch")])
-    yield _ragged(settings)
+    # Half a second a turn, so the other frameworks have a shorter race among the further cases.
+    racing = ["torch"] if "torch" in settings.frameworks else settings.frameworks
+    yield _ragged(settings, 300, racing, Target(_TORCH, 1, "torch"))
 
 
 def further_cases(settings: Settings) -> Iterator[Case]:
@@ -143,3 +140,5 @@ def further_cases(settings: Settings) -> Iterator[Case]:
     yield _forward(settings, (1, *large[1:]) if settings.shape else SINGLE, [Target(_ANY, 1)])
     yield _forward(settings, large, [Target(_ANY, 1)], native.BFLOAT16)
     yield _channels_first(settings, large)
+    if not settings.shape:
+        yield _ragged(settings, 50, settings.frameworks, Target(_ANY, 1))

@@ -149,3 +149,42 @@ def regulators(name: str) -> dict[str, Regulator]:
         "tensorflow": _tensorflow,
     }
     return makers[name](native.load(name))
+
+
+def _own_tokens(durations: np.ndarray) -> np.ndarray:
+    """Each frame's token within its own row. Padding takes the one after the last."""
+    index = flat_index(durations)
+    return np.where(index < durations.size, index % durations.shape[1], durations.shape[1])
+
+
+@jax.jit
+def _across_in_jit(x: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, at: row.take(at, 1, mode="fill", fill_value=0))(x, tokens)
+
+
+def channels_first(name: str) -> dict[str, Regulator]:
+    """The best form for `(B, C, T)`."""
+    module = native.load(name)
+
+    def by_numpy(x: Any, d: Any) -> Any:
+        tokens, padded = _own_tokens(d), np.pad(x, [(0, 0), (0, 0), (0, 1)])
+        frames = np.empty((*x.shape[:2], tokens.shape[1]), x.dtype)
+        for row, at, out in zip(padded, tokens, frames, strict=True):
+            row.take(at, 1, out, mode="clip")
+        return frames
+
+    def by_torch(x: Any, d: Any) -> Any:
+        tokens = torch_tokens(d)[:, None].expand(-1, x.shape[1], -1)
+        return module.nn.functional.pad(x, (0, 1)).gather(2, tokens)
+
+    def by_tensorflow(x: Any, d: Any) -> Any:
+        padded = module.pad(x, [[0, 0], [0, 0], [0, 1]])
+        return module.gather(padded, _own_tokens(d.numpy()), axis=2, batch_dims=1)
+
+    forms: dict[str, Regulator] = {
+        "numpy": by_numpy,
+        "jax": lambda x, d: _across_in_jit(x, _own_tokens(np.asarray(d))),
+        "torch": by_torch,
+        "tensorflow": by_tensorflow,
+    }
+    return {"gather": forms[name]} if name in forms else {}

@@ -88,9 +88,8 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield _one_draw(settings, BATCH, targets)
     yield _one_draw(settings, (1, BATCH[1]), [Target(_FASTEST, 1.5)])
     yield _one_draw(settings, (50, 136), [Target("the fastest built-in", 1, names=peers.BUILT_IN)])
-    yield _one_draw(
-        settings, BATCH, [Target("topk", 2, "torch", (peers.TOPK,))], top_k=50, top_p=0.9
-    )
+    targets = [Target("topk", 2, "torch", (peers.TOPK,)), Target(_FASTEST, 1)]
+    yield _one_draw(settings, BATCH, targets, top_k=50, top_p=0.9)
     yield _one_draw(settings, BATCH, [Target("sorting", 20, *sort)], top_p=0.9)
     yield _resampling(settings, 10**6)
     yield _one_draw(settings, BATCH, [Target(_FASTEST, 1)], dtype=native.BFLOAT16)

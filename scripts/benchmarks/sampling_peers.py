@@ -83,7 +83,18 @@ def filtered(name: str, x: Any, top_k: int | None, top_p: float) -> Samplers:
         values, classes = x.sort(1, descending=True)
         return from_sorted(values[:, :top_k], classes)
 
-    return {SORT: by_sorting, **({TOPK: lambda: from_sorted(*x.topk(top_k))} if top_k else {})}
+    def by_blocks() -> Any:
+        rows = x.view(len(x), -1, 32)
+        blocks = rows.amax(2).topk(top_k, sorted=False).indices
+        values, at = rows.gather(1, blocks[..., None].expand(-1, -1, 32)).flatten(1).topk(top_k)
+        return from_sorted(values, blocks.gather(1, at // 32) * 32 + at % 32)
+
+    samplers: Samplers = {SORT: by_sorting}
+    if top_k:
+        samplers[TOPK] = lambda: from_sorted(*x.topk(top_k))
+        if x.shape[1] % 32 == 0 and x.shape[1] >= 32 * top_k:
+            samplers["block maxima, then topk"] = by_blocks
+    return samplers
 
 
 def many(name: str, weights: Any, count: int) -> Samplers:
