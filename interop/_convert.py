@@ -8,7 +8,7 @@ import numpy as np
 
 from interop._frameworks import Adapter, adapter_named
 from interop._memory import (
-    DTYPES,
+    KNOWN,
     WIDE,
     address_of,
     aligned_copy,
@@ -19,9 +19,7 @@ from interop._memory import (
 from interop._nests import map_tensors
 from interop._op import Tensor
 from interop._run import is_general
-from interop._spelling import read_device, read_float_type
-
-_CROSSING = frozenset(DTYPES.values())
+from interop._spelling import read_copy, read_device, read_float_type
 
 
 def to(
@@ -47,11 +45,9 @@ def to(
 
     Gradients do not cross. Never write to memory that is shared from JAX or TensorFlow.
     """
-    if copy is not None and not isinstance(copy, bool | np.bool_):
-        raise TypeError(f"copy is {copy!r}; expected True, False or None.")
     named = None if framework is None else adapter_named(framework)
     float_type = None if dtype is None else read_float_type(dtype)
-    sharing = None if copy is None else bool(copy)
+    sharing = read_copy(copy)
     narrowed = set()
 
     def move(source: Adapter, x: Tensor) -> Tensor:
@@ -68,7 +64,7 @@ def to(
             narrowed.add(want.name)
         if source is target:
             return source.convert(x, goal, want, bool(sharing))
-        if have not in _CROSSING:
+        if have not in KNOWN:
             raise unsupported_dtype(have)
         if "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and not is_general()):
             return _through_host(source, x, target, goal, want, sharing)

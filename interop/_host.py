@@ -11,7 +11,7 @@ from interop import _pool, _private_jax, _process
 from interop._cache import bounded
 from interop._device import MOST_PROGRAMS, raise_if_out_of_memory, usual_promotion
 from interop._memory import (
-    DTYPES,
+    KNOWN,
     WIDE,
     aligned_copy,
     aligned_empty,
@@ -59,7 +59,7 @@ class Program:
         specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
         given = [spec for spec in specs if spec is not None]
         for spec in given:
-            if spec.dtype not in DTYPES.values():
+            if spec.dtype not in KNOWN:
                 raise unsupported_dtype(spec.dtype)
         self._wide = any(spec.dtype in WIDE for spec in given)
 
@@ -105,27 +105,19 @@ class Program:
                     results = self._compiled(*arrays)
             else:
                 results = self._compiled(*arrays)
-            if not results:
-                return []
-            first, kind = results[0], self._results[0]
-            # Even a blocking client returns early if it is still copying an unaligned input.
-            address = first.block_until_ready().unsafe_buffer_pointer()
+            for result in results:
+                # Even a blocking client returns early if it is still copying an unaligned input.
+                result.block_until_ready()
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise
-        owner = _pool.Lease(kind, first, self._nbytes) if self._reuses else first
-        views = [
-            array_at(
-                address,
-                kind[0] if shape is None else shape,
-                kind[1] if dtype is None else dtype,
-                owner,
-            )
-        ]
-        if len(results) > 1:
-            for result, kind in zip(results[1:], self._results[1:], strict=True):
-                address = result.block_until_ready().unsafe_buffer_pointer()
-                views.append(array_at(address, *kind, result))
+        views: list[np.ndarray] = []
+        for owner, kind in zip(results, self._results, strict=True):
+            address = owner.unsafe_buffer_pointer()
+            if not views:
+                owner = _pool.Lease(kind, owner, self._nbytes) if self._reuses else owner
+                kind = kind[0] if shape is None else shape, kind[1] if dtype is None else dtype
+            views.append(array_at(address, kind[0], kind[1], owner))
         return views
 
 

@@ -25,6 +25,8 @@ _NATIVE = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
 DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _NATIVE), *EXTENDED)}
 """Every element type that crosses between frameworks, by name."""
 
+KNOWN = frozenset(DTYPES.values())
+
 WIDE = frozenset(DTYPES[name] for name in ("int64", "uint64", "float64", "complex128"))
 """What JAX narrows outside 64-bit mode."""
 

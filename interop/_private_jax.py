@@ -49,8 +49,7 @@ def host_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:
     """`put(array, sharding, committed)` shares aligned memory with JAX: 9 us against 75."""
     try:
         put = _direct_put()
-        cpu = jax.local_devices(backend="cpu")[0]
-        put(np.zeros(1, np.float32), jax.sharding.make_single_device_sharding(cpu), True)
+        put(np.zeros(1, np.float32), jax.sharding.make_single_device_sharding(host_device()), True)
     except (ImportError, AttributeError, TypeError):
         return _public_put
     return put

@@ -2,19 +2,18 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from interop._device import run_on_device
-from interop._frameworks import PLAIN, Adapter, adapter_for, adapter_named, adapter_of
+from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of
 from interop._host import run_call
-from interop._memory import is_inexact
+from interop._lists import is_traced, map_listed, refuse_listed
 from interop._op import Array, Call, Op, Tensor
 
-_NUMBERS = frozenset((bool, int, float, type(None)))
 _general = contextvars.ContextVar("general_route", default=False)
 is_general = _general.get
 
@@ -27,21 +26,6 @@ def general_route() -> Iterator[None]:
         yield
     finally:
         _general.reset(token)
-
-
-def listed_tensors(arg: Any) -> Iterator[Tensor]:
-    """The tensors inside a list, at any depth."""
-    # Most lists hold only numbers, and a set of types shows that without a Python loop.
-    if type(arg) in (list, tuple) and not _NUMBERS.issuperset(map(type, arg)):
-        for item in arg:
-            yield from listed_tensors(item) if adapter_of(item) is None else (item,)
-
-
-def is_traced(arg: Any) -> bool:
-    """Whether `arg` is a JAX tracer, or a list that holds one."""
-    if type(arg) in (list, tuple):
-        return any(map(is_traced, listed_tensors(arg)))
-    return isinstance(arg, jax.core.Tracer)
 
 
 def _leader(args: Sequence[Any]) -> Adapter:
@@ -72,25 +56,6 @@ def host_value(arg: Any) -> Any:
     """A tensor as a NumPy array, and anything else as it is."""
     adapter = adapter_of(arg)
     return arg if adapter is None else adapter.to_host(arg)
-
-
-def refuse_listed(arg: Any) -> None:
-    """A gradient would not find its way to a tensor inside a list, but for JAX's."""
-    for tensor in listed_tensors(arg):
-        adapter = adapter_for("item", tensor)
-        if adapter.NAME not in ("numpy", "jax") and is_inexact(adapter.spec(tensor).dtype):
-            raise TypeError(
-                f"A list holds {adapter.NAME} tensors of floats; expected one. Stack them."
-            )
-
-
-def map_listed(fn: Callable[[Any], Any], arg: Any) -> Any:
-    """`fn(arg)`, or a copy of a list with `fn` applied to all in it but plain numbers."""
-    if type(arg) not in (list, tuple):
-        return fn(arg)
-    if _NUMBERS.issuperset(map(type, arg)):
-        return arg[:]
-    return type(arg)([map_listed(fn, item) for item in arg])
 
 
 def _host_copy(arg: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads devices and dtypes as any framework spells them."""
+"""Reads devices, dtypes and `copy` as any framework spells them."""
 
 import os
 import re
@@ -66,3 +66,9 @@ def read_device(device: object, target: Adapter) -> str:
             "Use device='auto' for this process's GPU where there is one, and else the CPU."
         )
     return f"cuda:{target.current_gpu() if match[2] is None else int(match[2])}"
+
+
+def read_copy(copy: Any) -> bool | None:
+    if copy is not None and not isinstance(copy, (bool, np.bool_)):
+        raise TypeError(f"copy is {copy!r}; expected True, False or None.")
+    return None if copy is None else bool(copy)

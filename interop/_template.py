@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from interop._frameworks import adapter_of
+from interop._lists import map_listed, refuse_listed
 from interop._op import Tensor
-from interop._run import map_listed, refuse_listed, snapshot
+from interop._run import snapshot
 
 
 class _Hole:

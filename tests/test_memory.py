@@ -5,6 +5,7 @@ import gc
 
 import jax
 import numpy as np
+import pytest
 from harness.native import tensor, values
 from support import assert_same
 
@@ -55,6 +56,24 @@ def test_idle_memory_is_bounded(monkeypatch):
     held = [xops.expand(filled(1), LARGE) for _ in range(8)]
     del held
     assert 0 < _pool.idle_bytes() <= 5 << 20
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: xops.expand(x, [1, 1]),
+        lambda x: xops.expand(x.T, [1, 1], axis=-1),
+        lambda x: xops.pool_by_duration(x, [1, 1]),
+        lambda x: xops.gaussian_expand(x, [1, 1]),
+    ],
+    ids=["expand", "channels first", "pool", "gaussian"],
+)
+def test_a_few_wide_frames_hold_little_more_than_their_own_memory(op):
+    xops.clear_cache()
+    result = op(np.ones((2, 100_000), "f4"))
+    nbytes, idle = result.nbytes, _pool.idle_bytes()
+    del result
+    assert _pool.idle_bytes() - idle <= 2 * nbytes
 
 
 def test_inputs_may_be_overwritten_at_once(mutable, route):

@@ -31,6 +31,13 @@ def test_importing_touches_nothing():
         assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
         assert not {"torch", "paddle", "tensorflow"} & set(sys.modules)
         assert not jax.config.jax_enable_x64
+
+        x, d = [[0.0, 2.0], [3.0, 1.0]], [1, 2]
+        xops.select(x, 0, 1), xops.as_strided(x, [2], [3]), xops.strided_slice(x, [0], [0], [1])
+        xops.alignment(d), xops.scale_durations(d), xops.pool_by_duration(x, d)
+        xops.gaussian_expand(x, d), xops.filter_logits(x)
+        xops.categorical(logits=x, temperature=2.0, return_logprobs=True)
+        assert not xla_bridge.backends_are_initialized()
     """)
 
 

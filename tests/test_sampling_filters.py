@@ -131,10 +131,11 @@ def test_every_framework_and_layout(framework, route):
         assert_close(got, draws, 0)
 
 
-def test_bad_values_stay_for_the_sampler_to_refuse():
-    got = xops.filter_logits([[0, np.nan, 1], [0, np.inf, 1]], top_k=1)
-    assert np.isnan(got[0, 1])
-    assert got[1, 1] == np.inf
+@BOTH
+@pytest.mark.parametrize("options", [{"top_k": 1, "min_p": 0.1}, {"temperature": 0.5}], ids=str)
+def test_a_bad_row_stays_for_the_sampler_to_refuse(module, options):
+    logits = np.array([[3, np.nan, 1, -np.inf], [3, np.inf, 1, 0]], "f4")
+    np.testing.assert_array_equal(module.filter_logits(logits, **options), logits)
 
 
 def test_gradients_of_filtered_logits(differentiable):

@@ -18,6 +18,20 @@ def counting(shape):
     return np.arange(np.prod(shape, dtype=int), dtype="f4").reshape(shape)
 
 
+@pytest.mark.parametrize("shape", [(2, 4), (4, 40)], ids=str)
+def test_a_signalling_nan_keeps_its_bits(route, shape):
+    x = np.ndarray(shape, BFLOAT16, np.zeros(2 * np.prod(shape) + 1, "u1"), offset=1)
+    x.view("u2")[...] = 0x7F81
+    for axis in (0, 1):
+        traced = jax.jit(lambda x, i, axis=axis: xops.select(x, axis, i))
+        for got in (xops.select(x, axis, 1), traced(x.copy(), 1)):
+            assert_same(got, x.take(1, axis))
+        assert_same(traced(np.ones_like(x), 99), np.full_like(x.take(1, axis), np.nan))
+    many = jax.jit(jax.vmap(lambda row, i: xops.select(row, 0, i)))
+    assert_same(many(x.copy(), np.zeros(len(x), int)), x[:, 0])
+    assert_same(xops.expand(x, [1] * len(x), max_len=5)[: len(x)], x)
+
+
 @given(slicings(), st.sampled_from(DTYPES))
 def test_slices_equal_numpys(frameworks, route, case, dtype):
     x = random_bits(np.random.default_rng(0), case[0], dtype)

@@ -102,6 +102,17 @@ def test_a_graph_still_checks(max_len):
         graph(tf.ones(2), tf.constant([1, -1]))
 
 
+def test_a_list_may_hold_a_graphs_tensors():
+    def run(x, n):
+        return [xops.strided_slice(x, [1], [n], [9]), xops.expand(x, [[n, 2]], max_len=3)]
+
+    part, frames, gradient = tf.function(lambda *args: outcome(run, *args))(
+        tf.constant([[1.0, 2.0]]), tf.constant(1)
+    )
+    assert (part.numpy().tolist(), frames.numpy().tolist()) == ([[2]], [[1, 2, 2]])
+    assert gradient.numpy().tolist() == [[2, 12]]
+
+
 def test_a_graph_keeps_float64():
     x = tf.constant([1 + 2.0**-40], tf.float64)
     assert tf.function(lambda x: xops.expand(x, [1]), jit_compile=True)(x).numpy() == x.numpy()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.export import is_symbolic_dim
 
-from interop._memory import DTYPES, is_float
+from interop._memory import KNOWN, is_float
 from interop._op import Array, Spec
 from interop._process import memory_beside
 from interop._run import host_value, snapshot
@@ -19,7 +19,6 @@ FLOAT32 = np.dtype(np.float32)
 
 _ARRAYS = (np.ndarray, Spec, jax.Array)
 _STAND_INS = (Spec, jax.core.Tracer)
-_KNOWN = frozenset(DTYPES.values())
 # Reading the memory limits costs 100 us, and any machine that can import JAX has this much.
 _SURELY_FITS = 1 << 28
 
@@ -32,7 +31,7 @@ def as_array(name: str, value: Any) -> Array:
     """A tensor as it is, and a number or a list as a NumPy array."""
     if type(value) is not np.ndarray and not isinstance(value, _ARRAYS):
         value = _from_literal(name, value)
-    if value.dtype not in _KNOWN:
+    if value.dtype not in KNOWN:
         raise TypeError(
             f"{name} has dtype {value.dtype}; expected bool, an integer, a float or a complex "
             "type of at most 64 bits a number. Cast it first."

@@ -12,9 +12,10 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 from interop import _private_jax, _process
 from interop._cache import bounded
 from interop._device import run_on_device, run_traced
+from interop._lists import is_traced
 from interop._memory import EXTENDED, WIDE, row_major_refusal, row_major_strides
 from interop._op import Op, Spec
-from interop._run import compute_on_host, device_value, is_general, is_traced, snapshot
+from interop._run import compute_on_host, device_value, is_general, snapshot
 
 NAME = "jax"
 MUTABLE = False

@@ -11,7 +11,7 @@ from interop._memory import aligned_copy, is_float
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._durations import arguments, padding, repeats, sums
+from xops._durations import arguments, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs
 from xops._kernels import durations as kernels
 from xops.export._standard_ops import portable
@@ -86,11 +86,11 @@ def _results(
 
 def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int) -> list[Any]:
     batch = counts.ndim - 1
-    tokens = padding.size_class(counts.shape[-1], padding.OCTAVES, least=16)
+    tokens = sizes.size_class(counts.shape[-1], sizes.OCTAVES, least=16)
     return [
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens)),
-        *(padding.size_class(length, least=16), axis, 0, False, False),
+        *(sizes.size_class(length, least=16), axis, 0, False, False),
     ]
 
 

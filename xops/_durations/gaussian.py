@@ -11,7 +11,7 @@ from interop._adapters.marks import entry_point
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._durations import arguments, padding
+from xops._durations import arguments, padding, sizes
 from xops._kernels import gaussian as kernels
 
 
@@ -99,13 +99,13 @@ def _padded(
     length = arguments.frame_count(durations, max_len, check, fractional=True, mask=mask)
     shape = _refuse_oversize(encodings, durations, axis, length)
     batch = durations.ndim - 1
-    tokens = padding.size_class(durations.shape[-1], padding.COARSE, least=32)
+    tokens = sizes.size_class(durations.shape[-1], sizes.COARSE, least=32)
     rows = padding.padded_shape(durations.shape, batch, batch, tokens)
     return [
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(durations, rows),
         delta,
-        min(padding.size_class(length, padding.COARSE, least=64), arguments.MOST_FRAMES),
+        min(sizes.size_class(length, sizes.COARSE, least=64), arguments.MOST_FRAMES),
         axis,
         None if mask is None else padding.pad(mask, rows),
         False,

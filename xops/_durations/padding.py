@@ -1,41 +1,18 @@
-"""Rounds sizes up to a few classes, so that ragged batches on the host share a few programs."""
+"""Runs a general kernel on the host by padding its arguments to their size classes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from interop._cache import bounded
 from interop._derivatives import VJP, vjp_arguments
 from interop._host import run_call
 from interop._memory import aligned_copy, aligned_empty, is_inexact
 from interop._op import Op, Spec
-
-# The classes between two powers of two, in sixteenths of the lower.
-FINEST = (18, 20, 22, 24, 26, 28, 30, 32)
-FINE = (20, 26, 32)
-COARSE = (24, 32)
-OCTAVES = (32,)
+from xops._durations.sizes import COARSE, SPARE, size_class
 
 # Below this, XLA copies an array in less time than it takes to align it.
 _SMALL = 1 << 16
-# From here, writing a result's surplus takes a millisecond a call, and a further program soon pays.
-_LARGE = 16 << 20
-
-
-@bounded(4096)
-def size_class(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
-    if size <= least:
-        return least
-    lower = 1 << ((size - 1).bit_length() - 1)
-    for step in steps:
-        if lower * step >= size * 16:
-            break
-    return lower * step // 16
-
-
-def result_class(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
-    return size_class(size, FINEST if size * bytes_each >= _LARGE else steps, least)
 
 
 def padded_shape(shape: Sequence[int], batch: int, axis: int, size: int) -> tuple[int, ...]:
@@ -44,15 +21,6 @@ def padded_shape(shape: Sequence[int], batch: int, axis: int, size: int) -> tupl
         size if a == axis else size_class(n, COARSE) if a < batch else n
         for a, n in enumerate(shape)
     )
-
-
-def windows(
-    x: np.ndarray, rows: int, steps: tuple[int, ...] = OCTAVES
-) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last rows of `x`: half of them each, rounded up to a size class."""
-    flat = (x if x.flags.c_contiguous else aligned_copy(x)).reshape(rows, -1)
-    size = size_class((rows + 1) // 2, steps)
-    return flat[:size], flat[-size:]
 
 
 def _corner(shape: Sequence[int]) -> tuple[Any, ...]:
@@ -78,7 +46,9 @@ def pad(x: Any, shape: tuple[int, ...]) -> Any:
 
 def crop(x: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     corner = x[_corner(shape)]
-    return corner if corner.flags.c_contiguous else aligned_copy(corner)
+    # A view keeps all of `x` alive.
+    is_most = x.nbytes <= 2 * corner.nbytes + SPARE
+    return corner if is_most and corner.flags.c_contiguous else aligned_copy(corner)
 
 
 def run_padded(op: Op, padded: Sequence[Any], shape: Sequence[int]) -> np.ndarray:

@@ -10,7 +10,7 @@ from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
-from xops._durations import arguments, padding, repeats, sums
+from xops._durations import arguments, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs, cut
 from xops._kernels import durations as kernels
 
@@ -72,8 +72,8 @@ def _results(*args: Any) -> list[Spec]:
 
 def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -> list[Any]:
     batch, length = counts.ndim - 1, frames.shape[axis]
-    tokens = padding.size_class(counts.shape[-1], padding.OCTAVES, least=16)
-    shape = padding.padded_shape(frames.shape, batch, axis, padding.size_class(length, least=16))
+    tokens = sizes.size_class(counts.shape[-1], sizes.OCTAVES, least=16)
+    shape = padding.padded_shape(frames.shape, batch, axis, sizes.size_class(length, least=16))
     counts = cut(counts, length)
     counts = padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens))
     return [padding.pad(frames, shape), counts, *args[2:-1], False]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from interop._host import run_on_host
-from xops._durations.padding import COARSE, FINE, OCTAVES, result_class, size_class, windows
 from xops._durations.runs import MOST_ROWS, Runs, with_padding
+from xops._durations.sizes import COARSE, FINE, OCTAVES, result_class, size_class, windows
 from xops._kernels import rows as kernels
 
+# By what a row's bytes leave over when divided by 4.
 _WORDS: dict[int, np.dtype] = {0: np.dtype(np.uint32), 2: np.dtype(np.uint16)}
 _BYTE: np.dtype = np.dtype(np.uint8)
 
@@ -40,18 +41,20 @@ def repeat_across(
     batch, length, rows = runs.rows, runs.length, runs.rows * series * runs.tokens
     first, last, fill = _as_words(x, rows, pad)
     size = result_class(runs.frames, x.nbytes // rows * series, FINE, 64)
-    # A piece may run on into the next series, so each example's tokens go on round the bend.
-    turns, frames = np.divmod(np.arange(length + series, dtype=np.int32), length)
-    columns = runs.per_frame(runs.columns(-2 * MOST_ROWS), runs.frames).reshape(batch, length)
-    tokens = np.zeros(size + size_class(batch * series + 1, OCTAVES), np.int32)
-    tokens[: batch * len(frames)] = (columns[:, frames] + turns * runs.tokens).ravel()
-    tokens[-1] = 2 * len(first) - rows
-    turns, frames = np.divmod(np.arange(length, dtype=np.int32) * series, length)
+
+    # A piece may run on into the next series, so each example's tokens go on past its length.
+    # Padding is so far below 0 that no offset lifts it to a row.
+    own = runs.per_frame(runs.columns(-2 * MOST_ROWS), runs.frames).reshape(batch, length)
+    laps, frames = np.divmod(np.arange(length + series, dtype=np.int32), length)
+    tokens = np.zeros(size + size_class(batch * series, OCTAVES), np.int32)
+    tokens[: batch * len(frames)] = (own[:, frames] + laps * runs.tokens).ravel()
+
+    first_series, first_frames = np.divmod(np.arange(length, dtype=np.int32) * series, length)
     examples = np.arange(batch, dtype=np.int32)[:, None]
     pieces = np.zeros((2, size), np.int32)
-    pieces[0, : runs.frames] = (examples * (length + series) + frames).ravel()
-    pieces[1, : runs.frames] = ((examples * series + turns) * runs.tokens).ravel()
-    arrays = (first, last, pieces, tokens, fill)
+    pieces[0, : runs.frames] = (examples * (length + series) + first_frames).ravel()
+    pieces[1, : runs.frames] = ((examples * series + first_series) * runs.tokens).ravel()
+    arrays = (first, last, np.array(2 * len(first) - rows, np.int32), pieces, tokens, fill)
     return run_on_host(kernels.gather_across, arrays, (series,), shape, x.dtype)[0]
 
 
@@ -66,9 +69,9 @@ def spread(x: np.ndarray, runs: Runs, shape: Sequence[int]) -> np.ndarray:
 
 def one_hot(runs: Runs, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
     """Each frame's token as a row of zeros with a one."""
-    tokens = runs.per_frame(runs.columns(-1), size_class(runs.frames + 2, OCTAVES, least=256))
-    tokens[-1] = runs.tokens
+    tokens = runs.per_frame(runs.columns(-1), size_class(runs.frames, OCTAVES, least=256))
     narrowest = min(1 << (runs.tokens.bit_length() - 1), 128)
     piece = kernels.piece_of(narrowest)
     pieces = result_class(-(-math.prod(shape) // piece), piece * dtype.itemsize, COARSE, 256)
-    return run_on_host(kernels.one_hot, (tokens,), (pieces, narrowest, dtype), shape)[0]
+    arrays = (tokens, np.array(runs.tokens, np.int32))
+    return run_on_host(kernels.one_hot, arrays, (pieces, narrowest, dtype), shape)[0]

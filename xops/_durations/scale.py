@@ -9,7 +9,7 @@ from interop._host import run_on_host
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply, fetch, peek
 from xops import _arguments
-from xops._durations import arguments, padding
+from xops._durations import arguments, padding, sizes
 from xops._kernels import rounding as kernels
 from xops.export._standard_ops import portable
 
@@ -120,11 +120,11 @@ def _on_host(
     if scale.ndim:
         scale = np.broadcast_to(_per_token(scale, durations), shape)
     if rounding == "cumulative":
-        tokens = padding.size_class(shape[-1], padding.OCTAVES, least=16)
+        tokens = sizes.size_class(shape[-1], sizes.OCTAVES, least=16)
         size = padding.padded_shape(shape, len(shape) - 1, len(shape) - 1, tokens)
         arrays = (padding.pad(durations, size), padding.pad(scale, size) if scale.ndim else scale)
         return [padding.crop(run_on_host(kernels.scale, (*arrays, minimum), (rounding,))[0], shape)]
-    size = (padding.size_class(durations.size, padding.OCTAVES, least=256),)
+    size = (sizes.size_class(durations.size, sizes.OCTAVES, least=256),)
     flat = padding.pad(durations.ravel(), size)
     scale = padding.pad(scale.ravel(), size) if scale.ndim else scale
     return run_on_host(kernels.scale, (flat, scale, minimum), (rounding,), shape)

@@ -6,15 +6,17 @@ import numpy as np
 
 from interop._host import run_on_host
 from interop._memory import ALIGNMENT, address_of, aligned_empty, array_at
-from xops._durations.padding import COARSE, OCTAVES, size_class, windows
 from xops._durations.runs import Runs
+from xops._durations.sizes import COARSE, OCTAVES, result_class, size_class, windows
 from xops._kernels import row_sums as kernels
 from xops._kernels.common import is_narrow_float
 
 # A scatter keeps to one thread, and copies input that is unaligned or must be widened. Pieces take
-# 5.5 ms against 9.7 on 70 MB, but longer on less than this, and three times as long to compile.
+# 6 ms against 9.7 on 70 MB. They cost a millisecond of planning and three times the compile, which
+# small batches and rows of few bytes do not repay.
 _PIECES_FROM = 16 << 20
 _NARROWEST_ROW = 256
+# On durations of 1 to 19, first pieces of 8, 12 and 24 frames took 5 to 12% longer.
 _DEEPEST = 16
 _INT32 = np.dtype(np.int32)
 
@@ -32,7 +34,7 @@ def _by_scatter(
     x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
 ) -> np.ndarray:
     first, last = windows(x, runs.frames, COARSE)
-    window, size = len(first), size_class(runs.counts.size, OCTAVES, least=16)
+    window, size = len(first), result_class(runs.counts.size, first[0].nbytes, OCTAVES, 16)
     tokens = runs.per_frame(runs.labels(), 2 * window).reshape(2, window)
     # The last window ends with the last frame. What it shares with the first is added once.
     tokens[1] = np.roll(tokens[1], 2 * window - runs.frames)
@@ -71,12 +73,13 @@ def _by_pieces(x: np.ndarray, runs: Runs, mean: bool, shape: Sequence[int]) -> n
     first, last = windows(x.view(f"u{x.itemsize}") if is_narrow_float(x.dtype) else x, runs.frames)
     (window, width), counts = first.shape, runs.counts
     size = size_class(counts.size, COARSE)
-    # From the size classes and not from the durations, so that it makes no further programs.
+    # About twice the mean duration, judged from the size classes so as to add no programs.
     depth = min(3 * window // size + 1, _DEEPEST)
     spans = np.zeros((2, size), np.int32)
     starts = counts.cumsum(1) - counts + np.arange(0, runs.frames, runs.length)[:, None]
     spans[:, : counts.size] = starts.ravel(), counts.ravel()
 
+    # A round is a small share of the batch, since the last one is filled up with empty pieces.
     further, each = _further_pieces(spans, depth), max(window // 128, 1)
     count = further.shape[1]
     # Room for the most that there could be, of which only the rounds that run are touched.

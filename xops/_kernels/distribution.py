@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels import filters
-from xops._kernels.batch import Input, Prepared, each_row, first_maximum, prepare
+from xops._kernels import filters, lanes
+from xops._kernels.batch import each_row
 from xops._kernels.control import Pace
 from xops._kernels.filters import Options
+from xops._kernels.preparing import Input, Prepared, first_maximum, prepare
 from xops._kernels.weights import (
     Row,
     at_least,
@@ -34,10 +35,12 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         (row, maxima, _, greedy, valid), cut = _kept(x, options, given, pace)
         x, classes = real(x), jnp.arange(row.classes, dtype=jnp.int32)
         dropped = jnp.where(greedy, classes != first_maximum(row, maxima), x < cut)
-        dropped = (dropped & (x < jnp.inf)) | (x == -jnp.inf)
+        # A row with NaN or +inf stays as it is, for the sampler to refuse.
+        broken = lanes.maxima(lax.stop_gradient(x)).max() == jnp.inf
+        dropped = (dropped & ~broken) | (x == -jnp.inf)
         assert options.temperature is not None
         # -inf must not reach the division, or the temperature's gradient is NaN.
-        scaled = jnp.where(dropped, 0, x) / jnp.where(greedy, 1, options.temperature)
+        scaled = jnp.where(dropped, 0, x) / jnp.where(greedy | broken, 1, options.temperature)
         return jnp.where(valid, jnp.where(dropped, -jnp.inf, scaled), jnp.nan)
 
     return (each_row(one, x, Options(*options), given.nothing)[..., : x.shape[-1]],)

@@ -45,7 +45,11 @@ def _by_blocks(x: Array, reduce: Callable[[Array], Array]) -> Array:
 
 
 def masses(row: Row) -> Array:
-    """As `row.masses()`, with +inf for NaN. A quarter less time, and more to compile."""
+    """As `row.masses()`, with +inf for NaN.
+
+    It takes a quarter less time but longer to compile, and so serves only a pass that is nearly
+    the whole call.
+    """
     return _by_blocks(row.values, lambda blocks: _fold(blocks, row.weigh, lax.add).sum(1))
 
 

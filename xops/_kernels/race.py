@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels import filters
-from xops._kernels.batch import Input
 from xops._kernels.control import Pace, varying_like
 from xops._kernels.filters import Options
 from xops._kernels.noise import Stream
+from xops._kernels.preparing import Input
 from xops._kernels.weights import Row, block_classes, just_above, largest, real
 
 # Each round of top-p discards a uniform share of the mass. Eight leave one row in 10**7 to the

@@ -1,4 +1,4 @@
-"""The duration ops on a flattened batch, from index tables that the host has planned.
+"""Tokens to frames on a flattened batch, from index tables that the host has planned.
 
 No shape here is the batch's own, so a few programs serve all batches. Rows come as two windows
 of one size, the first rows and the last, which together cover them without a copy.
@@ -22,19 +22,25 @@ def gather(first: Array, last: Array, slots: Array, pad: Array | None) -> tuple[
 
 
 def gather_across(
-    first: Array, last: Array, pieces: Array, tokens: Array, pad: Array | None, series: int
+    first: Array,
+    last: Array,
+    shared: Array,
+    pieces: Array,
+    tokens: Array,
+    pad: Array | None,
+    series: int,
 ) -> tuple[Array]:
     """`gather` where each example holds several `series` of tokens, as in `(B, C, T)`.
 
     The result is cut into pieces of that many rows, which takes no account of its length. Piece
-    `i` reads its tokens from `pieces[0, i]` on, and counts them from row `pieces[1, i]`. The last
-    of `tokens` is the number of rows that the windows share.
+    `i` reads its tokens from `pieces[0, i]` on, and counts them from row `pieces[1, i]`. The
+    windows have `shared` rows in common.
     """
     read = jax.vmap(
         lambda at: lax.dynamic_slice_in_dim(tokens, at, series, allow_negative_indices=False)
     )
     rows = read(pieces[0]) + pieces[1][:, None]
-    return gather(first, last, jnp.where(rows < len(first), rows, rows + tokens[-1]), pad)
+    return gather(first, last, jnp.where(rows < len(first), rows, rows + shared), pad)
 
 
 def spread(first: Array, last: Array, slots: Array, counts: Array) -> tuple[Array]:
@@ -43,13 +49,15 @@ def spread(first: Array, last: Array, slots: Array, counts: Array) -> tuple[Arra
     return (average(widened(rows), counts[:, None]).astype(rows.dtype),)
 
 
-def one_hot(tokens: Array, pieces: int, narrowest: int, dtype: jnp.dtype) -> tuple[Array]:
+def one_hot(
+    tokens: Array, width: Array, pieces: int, narrowest: int, dtype: jnp.dtype
+) -> tuple[Array]:
     """Flat rows of zeros, with a one in column `tokens[i]` unless that is negative.
 
-    The last of `tokens` is a row's width, which is at least `narrowest`.
+    A row's `width` is at least `narrowest`, which limits the rows that a piece can meet.
     """
     piece = piece_of(narrowest)
-    starts, width = lax.iota(jnp.int32, pieces) * piece, tokens[-1]
+    starts = lax.iota(jnp.int32, pieces) * piece
 
     def hot(rows: Array) -> Array:
         columns = take(tokens, rows)

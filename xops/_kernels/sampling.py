@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels import cumulative, filters, lanes, race, wide
-from xops._kernels.batch import LONG_ROW, Input, each_row, first_maximum, prepare
+from xops._kernels.batch import LONG_ROW, each_row
 from xops._kernels.common import index_dtype
 from xops._kernels.control import Pace
 from xops._kernels.filters import Options
 from xops._kernels.noise import Stream, open_stream
+from xops._kernels.preparing import Input, first_maximum, prepare
 from xops._kernels.weights import (
     Row,
     block_maxima,

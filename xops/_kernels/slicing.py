@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from interop._memory import may_overlap
-from xops._kernels.common import exactly, index_dtype
+from xops._kernels.common import exactly, index_dtype, is_narrow_float
 
 
 def cut(x: Array, lows: Array, steps: tuple[tuple[int, int, int], ...]) -> tuple[Array]:
@@ -41,12 +41,24 @@ def in_range(index: Array, size: int) -> tuple[Array, Array]:
     return index, (index >= 0) & (index < size)
 
 
-def pick(x: Array, index: Array, axis: int) -> tuple[Array]:
-    def move(x: Array, fill: Array, index: Array, inside: Array) -> Array:
-        return jnp.where(inside, lax.dynamic_index_in_dim(x, index, axis, keepdims=False), fill)
+def pick(x: Array, index: Array, axis: int, checked: bool) -> tuple[Array]:
+    """Entry `index` of `axis`. Unless it has been `checked`, one out of range gives a fill."""
+    narrow = is_narrow_float(x.dtype)
 
+    def entry(x: Array, index: Array) -> Array:
+        return lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
+
+    def entry_or_fill(x: Array, fill: Array, index: Array, inside: Array) -> Array:
+        found = entry(x, index)
+        if narrow:
+            # LLVM turns a select on one truth back into bfloat16, which changes NaNs.
+            return lax.cond(inside, lambda: found, lambda: jnp.full_like(found, fill))
+        return jnp.where(inside, found, fill)
+
+    if checked:
+        return (exactly(entry, (x,), index),)
     fill = jnp.asarray(np.array(_fill_value(x.dtype), x.dtype))
-    return (exactly(move, (x, fill), *in_range(index, x.shape[axis])),)
+    return (exactly(entry_or_fill, (x, fill), *in_range(index, x.shape[axis])),)
 
 
 def _reach(steps: Sequence[tuple[int, int]]) -> int:

@@ -10,8 +10,8 @@ from interop._memory import is_float
 from interop._op import Array
 from interop._run import fetch
 from xops import _arguments
-from xops._kernels.batch import Input
 from xops._kernels.filters import Options
+from xops._kernels.preparing import Input
 
 # Each leaves a quarter spare for ties. Above the last, the cut is searched for.
 _SHORTLISTS = (64, 320, 1280)

@@ -27,6 +27,7 @@ class _Plan(NamedTuple):
     lead: int
     """The bytes from the start of `memory` to the tensor's first element."""
     low: Any
+    """The lowest word of the part, as a `constant`."""
 
 
 def _plan(x: np.ndarray, layout: Any, *args: Any) -> _Plan | None:

@@ -105,10 +105,11 @@ def _read_select(x: Any, dim: Any, index: Any) -> tuple[Array, int, Any]:
 
 def _plan_select(x: Any, dim: Any, index: Any) -> Call:
     x, axis, index = _read_select(x, dim, index)
+    checked = type(index) is type(x.shape[axis]) is int
     if type(index) is int:
         index = bounds.offsets(index, x.shape[axis])
     follows = tuple(a for a in range(x.ndim) if a != axis)
-    return Call(kernels.pick, (x, index), (axis,), follows=follows)
+    return Call(kernels.pick, (x, index), (axis, checked), follows=follows)
 
 
 def _selected(x: Any, dim: Any, index: Any) -> list[Spec]:

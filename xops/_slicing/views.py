@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import numpy as np
-
 from interop._frameworks import Adapter, adapter_of
 from interop._op import Tensor
+from interop._spelling import read_copy
 
 NO_MEMORY = "a list has no memory to share"
 
 
 def viewer(x: Tensor, copy: Any) -> Adapter | None:
     """The adapter to ask for a view, if one is wanted."""
-    if copy is not None and not isinstance(copy, (bool, np.bool_)):
-        raise TypeError(f"copy is {copy!r}; expected True, False or None.")
-    adapter = None if copy else adapter_of(x)
+    adapter = None if read_copy(copy) else adapter_of(x)
     if adapter is None and not copy:
         granted(NO_MEMORY, copy)
     return adapter

@@ -9,6 +9,7 @@ from interop._adapters.tensorflow import _graph
 from interop._adapters.tensorflow._tensors import NAME, dense, owns, spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._frameworks import PLAIN, adapter_named
+from interop._lists import map_listed
 from interop._memory import is_inexact
 from interop._op import Op
 from interop._run import run, snapshot
@@ -34,7 +35,7 @@ def _record(op: Op, args: Sequence[Any], wanted: Sequence[int]) -> Sequence[Any]
         for i, tensor in zip(wanted, varied, strict=True):
             given[i] = tensor
         results = list(_compute(op, given))
-        kept = [arg if isinstance(arg, tf.Tensor) else snapshot(arg) for arg in given]
+        kept = map_listed(lambda arg: dense(arg) if owns(type(arg)) else snapshot(arg), given)
 
         def gradients(*cotangents: Any) -> Sequence[Any]:
             live = [
