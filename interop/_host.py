@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,10 +31,33 @@ _STAGED_FROM = 4 << 20
 
 # 512-bit vectors, where there are any, take a third off the sampler's pass.
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-_SERIAL: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_NO_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 Kernel = Callable[..., tuple[Any, ...]]
 Signature = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]
+
+
+class Tuning(NamedTuple):
+    """What a kernel's author knows and XLA does not. It changes the speed alone."""
+
+    reads: int | None = None
+    """The bytes that the kernel reads, if that is less than all of its input."""
+    library: bool = True
+    """Whether sums may go to XLA's library, whose input must first be written to memory."""
+
+
+_UNTUNED = Tuning()
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    try:
+        return lowered.compile(options)
+    except RuntimeError as error:
+        # XLA's options come and go with its versions.
+        if "compile option" not in str(error):
+            raise
+    return lowered.compile()
 
 
 def _nbytes(spec: Any) -> int:
@@ -50,9 +73,8 @@ class Program:
         static: tuple[Hashable, ...],
         signature: Signature,
         x64: bool,
-        reads: int | None = None,
+        tuning: Tuning,
     ) -> None:
-        """`reads` is the bytes that the kernel reads, if that is less than all of its input."""
         _process.start()
         device = _private_jax.host_device()
         sharding = jax.sharding.make_single_device_sharding(device)
@@ -73,7 +95,7 @@ class Program:
                 specs.append(jax.ShapeDtypeStruct(*self._results[0]))
                 self._wide |= results[0].dtype in WIDE
             self._has_large_input = any(_nbytes(spec) >= _STAGED_FROM for spec in given)
-            reads = sum(map(_nbytes, given)) if reads is None else reads
+            reads = sum(map(_nbytes, given)) if tuning.reads is None else tuning.reads
             small = reads + sum(map(_nbytes, results)) < _PARALLEL_FROM
             lowered = jax.jit(
                 lambda *arrays: body(*arrays[: len(signature)]),
@@ -82,7 +104,10 @@ class Program:
                 donate_argnums=len(signature) if self._reuses else (),
                 keep_unused=self._reuses,
             ).lower(*specs)
-            self._compiled = lowered.compile({**_OPTIONS, **_SERIAL} if small else _OPTIONS)
+            options = (
+                _OPTIONS | (_SERIAL if small else {}) | ({} if tuning.library else _NO_LIBRARY)
+            )
+            self._compiled = _compile(lowered, options)
 
     def __call__(
         self,
@@ -151,10 +176,10 @@ def program_for(
     arrays: Sequence[Any],
     static: tuple[Hashable, ...] = (),
     x64: bool = True,
-    reads: int | None = None,
+    tuning: Tuning = _UNTUNED,
 ) -> Program:
     signature = tuple([None if a is None else (a.shape, a.dtype) for a in arrays])
-    return program(kernel, static, signature, x64, reads)
+    return program(kernel, static, signature, x64, tuning)
 
 
 def run_on_host(

@@ -7,6 +7,7 @@ from harness.native import BFLOAT16
 from support import assert_close, assert_same, gradients, random_bits
 
 import xops
+from interop import _host
 from interop._memory import ALIGNMENT, address_of, aligned_empty
 from xops import reference
 from xops._durations import sums
@@ -22,30 +23,42 @@ def shifted(x, by):
 @pytest.fixture
 def by_pieces(monkeypatch):
     monkeypatch.setattr(sums, "_PIECES_FROM", 0)
-    monkeypatch.setattr(sums, "_NARROWEST_ROW", 0)
+    monkeypatch.setattr(sums, "_NARROWEST_ROW", 64)
 
 
 @pytest.mark.usefixtures("by_pieces")
 @pytest.mark.parametrize(("dtype", "lead"), [("f4", 0), ("f8", 3), (BFLOAT16, 8), ("i2", 1)])
-def test_pieces_add_up_every_frame_once(dtype, lead):
+@pytest.mark.parametrize("axis", [1, 2])
+def test_pieces_add_up_every_frame_once(dtype, lead, axis):
     rng = np.random.default_rng(0)
     reduce = "sum" if dtype == "i2" else "mean"
     for longest in (1, 2, 9, 40, 300) * 4:
         length = int(rng.integers(65, 86))
-        frames = shifted(rng.integers(-9, 10, (3, length, 32)).astype(dtype), lead)
+        shape = (3, length, 32) if axis == 1 else (3, 32, length)
+        frames = shifted(rng.integers(-9, 10, shape).astype(dtype), lead)
         durations = rng.integers(0, longest + 1, (3, 20)) * (rng.random((3, 20)) < 0.7)
-        expected = reference.pool_by_duration(frames, durations, reduce=reduce)
-        got = xops.pool_by_duration(frames, durations, reduce=reduce)
+        expected = reference.pool_by_duration(frames, durations, axis=axis, reduce=reduce)
+        got = xops.pool_by_duration(frames, durations, axis=axis, reduce=reduce)
         assert got.dtype == expected.dtype
         assert_close(got, expected, 1e-6)
 
 
 @pytest.mark.usefixtures("by_pieces")
 def test_pieces_keep_nan_and_inf_to_their_own_tokens():
-    frames = np.array([np.nan, 1, 2, np.inf, 4, np.nan])[:, None]
-    got = xops.pool_by_duration(frames, [0, 1, 0, 2, 1, 1])
-    np.testing.assert_array_equal(got[:, 0], [0, np.nan, 0, 1.5, np.inf, 4])
-    assert xops.pool_by_duration([[3.0]], [5]).tolist() == [[3]]
+    frames = np.tile([np.nan, 1, 2, np.inf, 4, np.nan], (16, 1))
+    durations, expected = [0, 1, 0, 2, 1, 1], np.tile([0, np.nan, 0, 1.5, np.inf, 4], (16, 1))
+    np.testing.assert_array_equal(xops.pool_by_duration(frames.T, durations), expected.T)
+    np.testing.assert_array_equal(xops.pool_by_duration(frames, durations, axis=-1), expected)
+
+
+@pytest.mark.usefixtures("by_pieces")
+@pytest.mark.parametrize("length", [1, 2, 3, 8, 16])
+def test_pieces_across_the_seam_of_the_windows_and_at_the_very_end(length):
+    frames = np.arange(17.0 * length).reshape(17, length)
+    for first in range(length + 1):
+        durations = [first, length - first]
+        expected = reference.pool_by_duration(frames, durations, axis=-1)
+        assert_close(xops.pool_by_duration(frames, durations, axis=-1), expected, 1e-12)
 
 
 @pytest.mark.parametrize("lead", range(0, 16, 5))
@@ -70,6 +83,8 @@ def test_a_large_batch_goes_there_and_back(frameworks):
     for name in set(frameworks) - {"numpy"}:
         (got,) = gradients(name, lambda x: xops.expand(x, durations), [x], frames)
         assert_close(got, totals, 0)
+        (got,) = gradients(name, lambda x: xops.expand(x, durations, axis=-1), [x.mT], frames.mT)
+        assert_close(got, totals.mT, 0)
 
 
 @pytest.mark.parametrize("shape", [(3, 70, 5), (2, 2, 40), (1, 9, 1), (2, 3, 4, 6)], ids=str)
@@ -101,3 +116,9 @@ def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
         "jax", lambda x: xops.expand(x, jnp.array([2, 1]), max_len=4), [x], cotangent
     )
     assert_close(got, np.array([3, 4]), 0)
+
+
+def test_a_compile_option_that_xla_has_dropped_is_left_out(monkeypatch):
+    monkeypatch.setattr(_host, "_OPTIONS", {"xla_cpu_no_such_option": 1})
+    (result,) = _host.run_on_host(lambda x: (x + 1,), [np.arange(3)])
+    assert result.tolist() == [1, 2, 3]

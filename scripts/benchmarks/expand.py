@@ -102,19 +102,31 @@ def _ragged(settings: Settings, count: int, racing: Sequence[str], target: Targe
     )
 
 
-def _channels_first(settings: Settings, shape: Sequence[int]) -> Case:
+def _channels_first(settings: Settings, shape: Sequence[int], backward: bool) -> Case:
     x, d = inputs(settings, shape)
     x = x.transpose(0, 2, 1)
-    expected = xops.reference.expand(x, d, axis=-1)
+    frames = expected = xops.reference.expand(x, d, axis=-1)
+    if backward:
+        expected = xops.reference.pool_by_duration(frames, d, axis=-1, reduce="sum")
 
     def entries(name: str) -> Iterator[Entry]:
+        if backward and name == "numpy":
+            return
         data, counts = on_device(settings, name, x, d)
-        yield Entry("xops", lambda: xops.expand(data, counts, axis=-1), "xops")
-        for title, fn in peers.channels_first(name).items():
-            yield Entry(title, functools.partial(fn, data, counts))
+        given = native.tensor(name, frames, settings.device) if backward else None
 
-    title = f"expand (B, C, T) = {label(x.shape, x.dtype)}"
-    return Case(title, entries, equals(expected), expected.nbytes, [Target(_ANY, 1)])
+        def run(fn: peers.Regulator) -> Any:
+            if given is None:
+                return fn(data, counts)
+            return native.pull_back(name, lambda x: fn(x, counts), [data], given)[0]
+
+        yield Entry("xops", functools.partial(run, functools.partial(xops.expand, axis=-1)), "xops")
+        for title, fn in peers.channels_first(name).items():
+            yield Entry(title, functools.partial(run, fn))
+
+    title = f"expand (B, C, T) = {label(x.shape, x.dtype)}" + ", forward and backward" * backward
+    is_right = equals(expected, 1e-4 * backward)
+    return Case(title, entries, is_right, frames.nbytes * (1 + backward), [Target(_ANY, 1)])
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -139,6 +151,7 @@ def further_cases(settings: Settings) -> Iterator[Case]:
     large = settings.shape or LARGE
     yield _forward(settings, (1, *large[1:]) if settings.shape else SINGLE, [Target(_ANY, 1)])
     yield _forward(settings, large, [Target(_ANY, 1)], native.BFLOAT16)
-    yield _channels_first(settings, large)
+    yield _channels_first(settings, large, backward=False)
+    yield _channels_first(settings, large, backward=True)
     if not settings.shape:
         yield _ragged(settings, 50, settings.frameworks, Target(_ANY, 1))

@@ -124,13 +124,16 @@ def _host_gradient(
     if tuple(wanted) != (0,) or not frames.size or 0 in encodings.shape:
         return None
     counts = arguments.host_counts(durations, check=False)
-    if axis != counts.ndim - 1:
-        padded = _padded(encodings, counts, axis, frames.shape[axis])
-        return padding.padded_gradients(EXPAND, padded, wanted, frames, args)
     runs = Runs(counts, frames.shape[axis])
     if runs.frames >= MOST_ROWS:
         return None
-    return [sums.add_up(frames, runs, None, False, encodings.shape)]
+    if axis == counts.ndim - 1:
+        return [sums.add_up(frames, runs, None, False, encodings.shape)]
+    gradient = sums.add_up_across(frames, runs, axis, mean=False)
+    if gradient is not None:
+        return [gradient]
+    padded = _padded(encodings, counts, axis, frames.shape[axis])
+    return padding.padded_gradients(EXPAND, padded, wanted, frames, args)
 
 
 EXPAND: Op = publish(

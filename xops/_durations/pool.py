@@ -94,6 +94,9 @@ def _on_host(*args: Any) -> list[np.ndarray] | None:
     shape = arguments.refuse_long(frames, durations, axis, runs.tokens)
     if axis == durations.ndim - 1:
         return [sums.add_up(frames, runs, ignore, mean, shape)]
+    tokens = sums.add_up_across(frames, runs, axis, mean) if ignore is None else None
+    if tokens is not None:
+        return [tokens]
     padded = _padded(frames, runs.counts.reshape(durations.shape), axis, args)
     return [padding.run_padded(POOL, padded, shape)]
 

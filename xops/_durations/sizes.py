@@ -35,9 +35,12 @@ def result_class(size: int, bytes_each: int, steps: tuple[int, ...], least: int)
 
 
 def windows(
-    x: np.ndarray, rows: int, steps: tuple[int, ...] = OCTAVES
+    x: np.ndarray, rows: int, steps: tuple[int, ...] = OCTAVES, shared: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last rows of `x`: half of them each, rounded up to a size class."""
+    """The first and the last rows of `x`: half of them each, rounded up to a size class.
+
+    They have at least `shared` rows in common.
+    """
     flat = (x if x.flags.c_contiguous else aligned_copy(x)).reshape(rows, -1)
-    size = size_class((rows + 1) // 2, steps)
+    size = size_class((rows + shared + 1) // 2, steps)
     return flat[:size], flat[-size:]

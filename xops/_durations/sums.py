@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from interop._host import run_on_host
-from interop._memory import ALIGNMENT, address_of, aligned_empty, array_at
+from interop._host import Tuning, program_for, run_on_host
+from interop._memory import ALIGNMENT, address_of, aligned_copy, aligned_empty, array_at
 from xops._durations.runs import Runs
 from xops._durations.sizes import COARSE, OCTAVES, result_class, size_class, windows
 from xops._kernels import row_sums as kernels
@@ -18,16 +18,29 @@ _PIECES_FROM = 16 << 20
 _NARROWEST_ROW = 256
 # On durations of 1 to 19, first pieces of 8, 12 and 24 frames took 5 to 12% longer.
 _DEEPEST = 16
+_FUSED = Tuning(library=False)
 _INT32 = np.dtype(np.int32)
+
+
+def _suits_pieces(x: np.ndarray, runs: Runs) -> bool:
+    return x.nbytes >= max(_PIECES_FROM, runs.frames * _NARROWEST_ROW) and x.size < 1 << 30
 
 
 def add_up(
     x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
 ) -> np.ndarray:
-    large = x.nbytes >= max(_PIECES_FROM, runs.frames * _NARROWEST_ROW)
-    if large and ignore is None and x.size < 1 << 31:
-        return _by_pieces(x, runs, mean, shape)
+    """For frames that follow the batch axes."""
+    if ignore is None and _suits_pieces(x, runs):
+        return _by_pieces(x, runs, mean, shape, across=False)
     return _by_scatter(x, runs, ignore, mean, shape)
+
+
+def add_up_across(x: np.ndarray, runs: Runs, axis: int, mean: bool) -> np.ndarray | None:
+    """For frames on any later `axis`, if it is the last and the batch is large. Otherwise None."""
+    if axis != x.ndim - 1 or not _suits_pieces(x, runs):
+        return None
+    sums = _by_pieces(x, runs, mean, (runs.rows, runs.tokens, x.size // runs.frames), across=True)
+    return aligned_copy(sums.swapaxes(1, 2)).reshape(*x.shape[:-1], runs.tokens)
 
 
 def _by_scatter(
@@ -59,35 +72,46 @@ def _in_place(window: np.ndarray) -> tuple[np.ndarray, int]:
     return array_at(address_of(flat) - lead, shape, flat.dtype, flat), lead // size
 
 
-def _further_pieces(spans: np.ndarray, depth: int) -> np.ndarray:
-    """The first frames, the frames that remain, and the tokens of all pieces but the first."""
+def _further_pieces(spans: np.ndarray, depth: int, step: int) -> np.ndarray:
+    """The starts, the frames that remain, and the tokens of all pieces but the first."""
     counts = np.maximum(-((depth - spans[1]) // kernels.FURTHER), 0)
     tokens = np.arange(len(counts)).repeat(counts)
     turns = np.arange(len(tokens)) - (counts.cumsum() - counts)[tokens]
     done = depth + turns * kernels.FURTHER
-    return np.stack([spans[0, tokens] + done, spans[1, tokens] - done, tokens])
+    return np.stack([spans[0, tokens] + done * step, spans[1, tokens] - done, tokens])
 
 
-def _by_pieces(x: np.ndarray, runs: Runs, mean: bool, shape: Sequence[int]) -> np.ndarray:
+def _by_pieces(
+    x: np.ndarray, runs: Runs, mean: bool, shape: Sequence[int], across: bool
+) -> np.ndarray:
     # XLA would convert the whole of a window of narrow floats.
-    first, last = windows(x.view(f"u{x.itemsize}") if is_narrow_float(x.dtype) else x, runs.frames)
+    bits = x.view(f"u{x.itemsize}") if is_narrow_float(x.dtype) else x
+    # Across, a piece may cross from one row into the next, and must still lie in one window.
+    # One shared row is enough, since the narrowest has as many elements as the deepest piece.
+    first, last = windows(bits, runs.frames, shared=across)
     (window, width), counts = first.shape, runs.counts
     size = size_class(counts.size, COARSE)
     # About twice the mean duration, judged from the size classes so as to add no programs.
     depth = min(3 * window // size + 1, _DEEPEST)
+    depth, step = (size_class(depth, OCTAVES), 1) if across else (depth, width)
+    examples = np.arange(runs.rows)[:, None] * (runs.length * width)
     spans = np.zeros((2, size), np.int32)
-    starts = counts.cumsum(1) - counts + np.arange(0, runs.frames, runs.length)[:, None]
-    spans[:, : counts.size] = starts.ravel(), counts.ravel()
+    spans[:, : counts.size] = (
+        (examples + (counts.cumsum(1) - counts) * step).ravel(),
+        counts.ravel(),
+    )
 
     # A round is a small share of the batch, since the last one is filled up with empty pieces.
-    further, each = _further_pieces(spans, depth), max(window // 128, 1)
+    further, each = _further_pieces(spans, depth, step), max(window // 128, 1)
     count = further.shape[1]
     # Room for the most that there could be, of which only the rounds that run are touched.
     pieces = aligned_empty((3, (2 * window // kernels.FURTHER + size) // each + 1, each), _INT32)
     pieces[:, count // each] = 0
     pieces.reshape(3, -1)[:, :count] = further
+
+    layout = (first.size, x.size - first.size)
     (first, first_lead), (last, last_lead) = _in_place(first), _in_place(last)
-    facts = [first_lead, last_lead, window, runs.frames - window, -(-count // each)]
+    facts = [first_lead, last_lead, *layout, runs.length, -(-count // each)]
     arrays = (first, last, np.array(facts, np.int32), spans, pieces)
-    static = (kernels.Rows(width, x.dtype, depth), mean)
-    return run_on_host(kernels.by_pieces, arrays, static, shape)[0]
+    static = (kernels.Rows(width, x.dtype, depth, across), mean)
+    return program_for(kernels.by_pieces, arrays, static, tuning=_FUSED)(arrays, shape)[0]

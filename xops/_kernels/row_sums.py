@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import widened
+from xops._kernels.common import over_batch, widened
 from xops._kernels.durations import average, counted
 
 
@@ -48,38 +48,73 @@ class Rows(NamedTuple):
     dtype: jnp.dtype
     depth: int
     """The frames in a token's first piece."""
+    across: bool
+    """Whether the frames are the last axis, so that a frame's elements lie a row's length apart."""
+
+
+class _Windows(NamedTuple):
+    """Two flat windows of `size` elements, which start after their leads. They may hold bits."""
+
+    first: Array
+    last: Array
+    first_lead: Array
+    last_lead: Array
+    size: Array
+    last_start: Array
+    """Where the last window starts in the whole."""
+
+    def read(self, starts: Array, count: int, dtype: jnp.dtype) -> Array:
+        """`count` elements from each of `starts`. One of the windows must hold them all."""
+
+        def runs(window: Array, offsets: Array) -> Array:
+            run = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+            return over_batch(lambda at: run(window, at, count), offsets.ndim)(offsets)
+
+        early = runs(self.first, self.first_lead + starts)
+        late = runs(self.last, self.last_lead + starts - self.last_start)
+        is_early = (starts + count <= self.size)[..., None]
+        return widened(jnp.where(is_early, early, late).view(dtype))
+
+
+def _add_rows(windows: _Windows, starts: Array, lengths: Array, depth: int, rows: Rows) -> Array:
+    @jax.jit
+    def layer(i: int) -> Array:
+        # Past its end a piece reads its last frame again, which is in cache.
+        frames = starts + jnp.minimum(lengths - 1, i) * rows.width
+        return jnp.where(lengths[:, None] > i, windows.read(frames, rows.width, rows.dtype), 0)
+
+    return functools.reduce(lax.add, map(layer, range(depth)))
+
+
+def _add_across(
+    windows: _Windows, starts: Array, lengths: Array, depth: int, rows: Rows, stride: Array
+) -> Array:
+    wanted = starts[:, None] + lax.iota(jnp.int32, rows.width) * stride
+    # At the very end a run starts early, so that it fits.
+    found = jnp.minimum(wanted, windows.last_start + windows.size - depth)
+    places = lax.iota(jnp.int32, depth) - (wanted - found)[..., None]
+    inside = (places >= 0) & (places < lengths[:, None, None])
+    values = windows.read(found, depth, rows.dtype)
+    return jnp.where(inside, values, 0).sum(-1, values.dtype)
 
 
 def by_pieces(
     first: Array, last: Array, facts: Array, spans: Array, pieces: Array, rows: Rows, mean: bool
 ) -> tuple[Array]:
-    """Gathers each token's frames, on all threads. The windows are flat, and may hold bare bits.
+    """Gathers each token's frames, on all threads, into a row of its own.
 
-    `spans` holds each token's first frame and duration. What its first piece leaves over is in
-    `pieces`, in rounds, each as first frames, lengths and tokens.
+    `spans` holds where each token starts, and its duration. What its first piece leaves over is
+    in `pieces`, in rounds, each as starts, lengths and tokens.
     """
-    first_lead, last_lead, size, last_start, rounds = facts
-
-    def read(window: Array, offsets: Array) -> Array:
-        row = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        return jax.vmap(lambda at: row(window, at, rows.width))(offsets)
-
-    @jax.jit
-    def layer(starts: Array, lengths: Array, i: int) -> Array:
-        # Past its end a piece reads its last frame again, which is in cache.
-        frames = starts + jnp.minimum(lengths - 1, i)
-        early = read(first, first_lead + jnp.minimum(frames, size) * rows.width)
-        late = read(last, last_lead + (frames - last_start) * rows.width)
-        values = jnp.where(frames[:, None] < size, early, late).view(rows.dtype)
-        return jnp.where(lengths[:, None] > i, widened(values), 0)
-
-    def total(starts: Array, lengths: Array, depth: int) -> Array:
-        return functools.reduce(lax.add, (layer(starts, lengths, i) for i in range(depth)))
+    *layout, length, rounds = facts
+    windows = _Windows(first, last, *layout)
+    total = functools.partial(_add_across, stride=length) if rows.across else _add_rows
 
     def add_round(turn: Array, sums: Array) -> Array:
         starts, lengths, tokens = pieces[:, turn]
-        return sums.at[tokens].add(total(starts, lengths, FURTHER), mode="clip")
+        return sums.at[tokens].add(total(windows, starts, lengths, FURTHER, rows), mode="clip")
 
     starts, counts = spans
-    sums = lax.fori_loop(jnp.int32(0), rounds, add_round, total(starts, counts, rows.depth))
+    sums = total(windows, starts, counts, rows.depth, rows)
+    sums = lax.fori_loop(jnp.int32(0), rounds, add_round, sums)
     return ((average(sums, counts[:, None]) if mean else sums).astype(rows.dtype),)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from interop._cache import remembered
-from interop._host import Program, constant, program_for
+from interop._host import Program, Tuning, constant, program_for
 from interop._memory import ALIGNMENT, address_of, array_at, extent
 from interop._op import Spec
 from xops._arguments import as_array, refuse_oversize
@@ -48,8 +48,8 @@ def _plan(x: np.ndarray, layout: Any, *args: Any) -> _Plan | None:
     steps = tuple(s // size * (n > 1) for n, s in zip(part.shape, part.strides, strict=True))
     # Memory comes by the cache line, however little of one is wanted.
     gap = min([abs(step) * size for step in steps if step], default=size)
-    reads = part.size * min(gap, ALIGNMENT)
-    program = program_for(kernels.strided, (memory, first), (part.shape, steps), reads=reads)
+    tuning = Tuning(reads=part.size * min(gap, ALIGNMENT))
+    program = program_for(kernels.strided, (memory, first), (part.shape, steps), tuning=tuning)
     return _Plan(program, memory, address - start, constant(first))
 
 
