@@ -10,7 +10,7 @@ import xops
 from interop import _host
 from interop._memory import ALIGNMENT, address_of, aligned_empty
 from xops import reference
-from xops._durations import sums
+from xops._durations import gaussian, sums
 
 
 def shifted(x, by):
@@ -107,6 +107,17 @@ def test_alignments_of_any_width(tokens):
 def test_a_frame_count_on_the_edge_of_its_class():
     for frames in range(253, 258):
         assert_same(xops.alignment([frames - 1, 1]), reference.alignment([frames - 1, 1]))
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("max_len", [None, 7, 64])
+def test_gaussian_examples_in_turn_do_not_spill_into_each_other(monkeypatch, batch, max_len):
+    monkeypatch.setattr(gaussian, "_IN_TURN_FROM", 0)
+    rng = np.random.default_rng(0)
+    x, durations = rng.normal(size=(batch, 9, 2, 3)), rng.random((batch, 9)) * 8
+    options = {"max_len": max_len, "mask": rng.random((batch, 9)) < 0.8}
+    expected = reference.gaussian_expand(x, durations, **options)
+    assert_close(xops.gaussian_expand(x, durations, **options), expected, 1e-9)
 
 
 def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():

@@ -14,7 +14,7 @@ from interop._memory import aligned_copy
 from soaks import Finding
 
 # A job that fits a cache is cheaper for each byte than one that does not.
-_TIME_SLACK, _MEMORY_SLACK, _NOISE_BYTES = 3, 1.5, 32 << 20
+_TIME_SLACK, _MEMORY_SLACK, _NOISE_BYTES = 2, 1.5, 32 << 20
 
 
 def _jobs(rows: int) -> dict[str, Callable[[], object]]:

@@ -8,11 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from interop._adapters.marks import entry_point
+from interop._host import run_on_host
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from xops import _arguments
 from xops._durations import arguments, padding, sizes
+from xops._durations.runs import MOST_ROWS
 from xops._kernels import gaussian as kernels
+
+# Cropping a result this large, and the page faults of all its weights, cost more than a loop over
+# the examples: 50 ms against 38 on 70 MB, and 1,000 against 390 on ten times that.
+_IN_TURN_FROM = 16 << 20
 
 
 @entry_point
@@ -112,6 +118,19 @@ def _padded(
     ], shape
 
 
+def _on_host(*args: Any) -> list[np.ndarray]:
+    padded, shape = _padded(*args)
+    encodings, durations, _, length, axis, *_ = padded
+    # Narrow floats are slower in turn: 80 ms against 63.
+    plain = axis == 1 and durations.ndim == 2 and encodings.itemsize >= 4
+    nbytes = math.prod(shape) * encodings.itemsize
+    if not plain or nbytes < _IN_TURN_FROM or len(encodings) * length >= MOST_ROWS:
+        return [padding.run_padded(GAUSSIAN, padded, shape)]
+    arrays = (*_plan(*padded).arrays, np.array(shape[:2], np.int32))
+    (frames,) = run_on_host(kernels.expand_in_turn, arrays, (length,))
+    return [padding.crop(frames, (shape[0] * shape[1], *shape[2:])).reshape(shape)]
+
+
 def _host_gradients(
     wanted: Sequence[int], cotangents: Sequence[np.ndarray], *args: Any
 ) -> list[np.ndarray]:
@@ -131,7 +150,7 @@ GAUSSIAN: Op = publish(
         _plan,
         _results,
         wrt=lambda *args: (0, 1, 2),
-        host=lambda *args: [padding.run_padded(GAUSSIAN, *_padded(*args))],
+        host=_on_host,
         host_vjp=_host_gradients,
         sound=_sound,
     )

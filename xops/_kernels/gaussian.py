@@ -36,3 +36,26 @@ def expand(
         return jnp.moveaxis(jnp.where(inside, mixed, 0), 0, axis - batch)
 
     return (over_batch(row, batch)(encodings, spans, real).astype(encodings.dtype),)
+
+
+def expand_in_turn(
+    encodings: Array,
+    durations: Array,
+    delta: Array,
+    mask: Array | None,
+    wanted: Array,
+    length: int,
+) -> tuple[Array]:
+    """The first `wanted[0]` examples of a batch, cut to `wanted[1]` frames and laid end to end.
+
+    One example's weights stay in cache, and its surplus frames are overwritten by the next.
+    """
+    examples, frames = wanted
+
+    def write(i: Array, result: Array) -> Array:
+        own_mask = None if mask is None else mask[i]
+        (example,) = expand(encodings[i], durations[i], delta, own_mask, length, 0)
+        return lax.dynamic_update_slice_in_dim(result, example, i * frames, 0)
+
+    result = jnp.zeros((len(encodings) * length, *encodings.shape[2:]), encodings.dtype)
+    return (lax.fori_loop(jnp.int32(0), examples, write, result),)
