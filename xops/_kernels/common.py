@@ -34,6 +34,15 @@ def take(x: Array, index: Array, axis: int = 0) -> Array:
     return jnp.take(x, index, axis, mode="clip")
 
 
+def take_runs(flat: Array, starts: Array, count: int) -> Array:
+    """`count` elements from each of `starts`. A run that would not fit is moved until it does."""
+
+    def run(start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(flat, start, count, allow_negative_indices=False)
+
+    return over_batch(run, starts.ndim)(starts)
+
+
 def exactly(move: Callable[..., Array], data: tuple[Array, ...], *index: Any) -> Array:
     """`move(*data, *index)`, for a function that only moves `data`, with every bit kept.
 

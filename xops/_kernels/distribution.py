@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels import filters, lanes
+from xops._kernels import filters
 from xops._kernels.batch import each_row
 from xops._kernels.control import Pace
 from xops._kernels.filters import Options
@@ -19,9 +19,11 @@ from xops._kernels.weights import (
 )
 
 
-def _kept(x: Array, options: Options, given: Input, pace: Pace) -> tuple[Prepared, Array]:
+def _kept(
+    x: Array, options: Options, given: Input, pace: Pace, strict: bool = False
+) -> tuple[Prepared, Array]:
     """A row without gradients, and its cut."""
-    prepared = prepare(*lax.stop_gradient((x, options)), given.probs)
+    prepared = prepare(*lax.stop_gradient((x, options)), given.probs, strict=strict)
     cut = filters.exact_cut(prepared.row, prepared.maxima, prepared.options, given.shortlist, pace)
     return prepared, filters.no_cut(prepared.row) if cut is None else cut
 
@@ -32,11 +34,11 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         return (real(x),)
 
     def one(x: Array, options: Options, pace: Pace) -> Array:
-        (row, maxima, _, greedy, valid), cut = _kept(x, options, given, pace)
+        (row, maxima, _, greedy, valid), cut = _kept(x, options, given, pace, strict=True)
         x, classes = real(x), jnp.arange(row.classes, dtype=jnp.int32)
         dropped = jnp.where(greedy, classes != first_maximum(row, maxima), x < cut)
         # A row with NaN or +inf stays as it is, for the sampler to refuse.
-        broken = lanes.maxima(lax.stop_gradient(x)).max() == jnp.inf
+        broken = row.top == jnp.inf
         dropped = (dropped & ~broken) | (x == -jnp.inf)
         assert options.temperature is not None
         # -inf must not reach the division, or the temperature's gradient is NaN.

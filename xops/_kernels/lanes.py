@@ -8,12 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xops._kernels.common import exactly, take
+from xops._kernels.common import exactly, take, take_runs
 from xops._kernels.weights import Row, block_width, largest, real
 
 _LANES = 16
@@ -74,16 +73,14 @@ def _read_blocks(row: Row, blocks: Array) -> tuple[Array, Array]:
     starts = jnp.minimum(blocks * width, row.classes - width)
     early = blocks * width - starts
 
-    def gather(values: Array, starts: Array) -> Array:
-        return jax.vmap(lambda at: lax.dynamic_slice(values, (at,), (width,)))(starts)
-
     def gather_whole(values: Array, blocks: Array) -> Array:
         return take(values.reshape(-1, width), blocks)
 
     if row.classes % width == 0:
         return real(exactly(gather_whole, (row.values,), blocks)), early
     repeated = lax.iota(jnp.int32, width) < early[:, None]
-    return jnp.where(repeated, -jnp.inf, real(exactly(gather, (row.values,), starts))), early
+    values = exactly(functools.partial(take_runs, count=width), (row.values,), starts)
+    return jnp.where(repeated, -jnp.inf, real(values)), early
 
 
 def likeliest(row: Row, block_maxima: Array, size: int) -> tuple[Array, Array, Array]:

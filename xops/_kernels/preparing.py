@@ -41,7 +41,10 @@ class Prepared(NamedTuple):
     valid: Array
 
 
-def prepare(x: Array, options: Options, probs: bool, logarithms: bool = False) -> Prepared:
+def prepare(
+    x: Array, options: Options, probs: bool, logarithms: bool = False, strict: bool = False
+) -> Prepared:
+    """If `strict`, a row of logits that holds NaN has a top of +inf."""
     valid = options.are_valid()
     if probs:
         maxima = block_maxima(x)
@@ -53,7 +56,7 @@ def prepare(x: Array, options: Options, probs: bool, logarithms: bool = False) -
         valid &= (top > 0) & (Row(x, top, None).masses().sum() < jnp.inf)
         x = logits_of(real(x), top)
     # Top-k reads only the best blocks, and so would miss a NaN in another.
-    maxima = block_maxima(x) if options.top_k is None else lanes.maxima(x)
+    maxima = lanes.maxima(x) if strict or options.top_k is not None else block_maxima(x)
     top = maxima.max()
     temperature = jnp.ones_like(top) if options.temperature is None else options.temperature
     greedy = temperature == 0

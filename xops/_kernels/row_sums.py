@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import over_batch, widened
+from xops._kernels.common import take_runs, widened
 from xops._kernels.durations import average, counted
 
 
@@ -65,13 +65,8 @@ class _Windows(NamedTuple):
 
     def read(self, starts: Array, count: int, dtype: jnp.dtype) -> Array:
         """`count` elements from each of `starts`. One of the windows must hold them all."""
-
-        def runs(window: Array, offsets: Array) -> Array:
-            run = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-            return over_batch(lambda at: run(window, at, count), offsets.ndim)(offsets)
-
-        early = runs(self.first, self.first_lead + starts)
-        late = runs(self.last, self.last_lead + starts - self.last_start)
+        early = take_runs(self.first, self.first_lead + starts, count)
+        late = take_runs(self.last, self.last_lead + starts - self.last_start, count)
         is_early = (starts + count <= self.size)[..., None]
         return widened(jnp.where(is_early, early, late).view(dtype))
 

@@ -6,11 +6,10 @@ of one size, the first rows and the last, which together cover them without a co
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import take, widened
+from xops._kernels.common import take, take_runs, widened
 from xops._kernels.durations import average
 
 
@@ -36,10 +35,7 @@ def gather_across(
     `i` reads its tokens from `pieces[0, i]` on, and counts them from row `pieces[1, i]`. The
     windows have `shared` rows in common.
     """
-    read = jax.vmap(
-        lambda at: lax.dynamic_slice_in_dim(tokens, at, series, allow_negative_indices=False)
-    )
-    rows = read(pieces[0]) + pieces[1][:, None]
+    rows = take_runs(tokens, pieces[0], series) + pieces[1][:, None]
     return gather(first, last, jnp.where(rows < len(first), rows, rows + shared), pad)
 
 
