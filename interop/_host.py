@@ -24,8 +24,9 @@ from interop._op import Call
 # From about here malloc gives memory back to the system, and a fresh result faults it in again:
 # 180 us against 60 for 1.5 MB.
 _REUSE_FROM = 512 << 10
-# Waking a second thread costs about 30 us, more than it saves on less memory than this.
-_PARALLEL_FROM = 1 << 20
+# Waking a second thread costs 30 us or more. For a result of 1.5 MB, one thread takes a quarter
+# less time than two on an EPYC, and a fifth more on an Ice Lake.
+_PARALLEL_FROM = 2 << 20
 # NumPy copies into huge pages from here, and XLA never: 20 ms against 50 for 69 MB.
 _STAGED_FROM = 4 << 20
 
