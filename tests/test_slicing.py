@@ -211,6 +211,29 @@ def test_as_strided_counts_in_row_major_order_whatever_the_memory(mutable):
     assert values(xops.as_strided(x, (2,), (1,), copy=None)).tolist() == [0, 4]
 
 
+def test_a_view_follows_its_bounds_and_shape_from_call_to_call(mutable):
+    starts = [1]
+    for size, start in ((5, 1), (5, 2), (7, 2), (5, 1)):
+        starts[0] = start
+        view = xops.strided_slice(tensor(mutable, counting((size,))), [0], starts, [-1], copy=False)
+        assert_same(view, counting((size,))[start:-1])
+    for like_one in (1.0, True):
+        with pytest.raises(TypeError, match="starts is"):
+            xops.strided_slice(tensor(mutable, counting((5,))), [0], [like_one], [-1], copy=False)
+
+
+@pytest.mark.needs("torch")
+def test_a_view_leaves_a_traced_size_open():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def inner(x):
+        return xops.strided_slice(x, [0], [1], [-1], copy=False)
+
+    short, long = (tensor("torch", counting((size,))) for size in (5, 9))
+    inner(short)
+    assert_same(make_fx(inner, tracing_mode="symbolic")(short)(long), counting((9,))[1:-1])
+
+
 @pytest.mark.needs("torch")
 def test_torch_has_no_reversed_view():
     with pytest.raises(ValueError, match="negative strides"):

@@ -37,9 +37,7 @@ def strided_slice(
     """
     adapter = None if copy is True else views.viewer(x, copy)
     if adapter is not None:
-        shape = tuple(x.shape)
-        found = bounds.read_bounds(len(shape), axes, starts, ends, strides)
-        view = adapter.slice_view(x, bounds.as_index(shape, found) if adapter.MUTABLE else ())
+        view = views.sliced(adapter, x, axes, starts, ends, strides)
         if views.granted(view, copy):
             return view
     return apply(STRIDED_SLICE, x, axes, starts, ends, strides)[0]

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from interop._cache import bounded
 from interop._frameworks import Adapter, adapter_of
 from interop._op import Tensor
 from interop._spelling import read_copy
+from xops._slicing import bounds
 
 NO_MEMORY = "a list has no memory to share"
+
+_LISTS = frozenset((list, tuple))
+_BOUNDS = frozenset((int, type(None)))
 
 
 def viewer(x: Tensor, copy: Any) -> Adapter | None:
@@ -24,3 +29,30 @@ def granted(view: Tensor | str, copy: Any) -> bool:
     if copy is None:
         return False
     raise ValueError(f"copy is False, but {view}. Pass copy=None for a view where there is one.")
+
+
+def _index(
+    shape: tuple[Any, ...], axes: Any, starts: Any, ends: Any, strides: Any = None
+) -> tuple[slice, ...]:
+    return bounds.as_index(shape, bounds.read_bounds(len(shape), axes, starts, ends, strides))
+
+
+# Reading the bounds takes twice as long as making the view.
+_cached_index = bounded(256)(_index)
+
+
+def sliced(
+    adapter: Adapter, x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any
+) -> Tensor | str:
+    """A strided slice as a view, or why there is none."""
+    shape = tuple(x.shape)
+    if not adapter.MUTABLE:
+        bounds.read_bounds(len(shape), axes, starts, ends, strides)
+        return adapter.slice_view(x, ())
+    lists = (axes, starts, ends) if strides is None else (axes, starts, ends, strides)
+    if not adapter.is_symbolic(x) and _LISTS.issuperset(map(type, lists)):
+        key = tuple(map(tuple, lists))
+        # As keys, 1.0 and True would pass for 1, and a compiler's sizes would be fixed.
+        if _BOUNDS.issuperset(map(type, sum(key, shape))):
+            return adapter.slice_view(x, _cached_index(shape, *key))
+    return adapter.slice_view(x, _index(shape, *lists))
