@@ -30,6 +30,13 @@ def usual_promotion() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def apart_from_caller(x64: bool) -> Iterator[None]:
+    """Outside any trace, and compiled even while a caller debugs with `jax.disable_jit`."""
+    with jax.core.eval_context(), jax.enable_x64(x64), jax.disable_jit(False):
+        yield
+
+
 @bounded(MOST_PROGRAMS)
 def jitted(
     kernel: Callable[..., Any],
@@ -69,7 +76,7 @@ def run_on_device(call: Call, x64: bool = True) -> tuple[Any, ...]:
     """Starts `call` on concrete arrays now, also inside a caller's trace, and does not wait."""
     _process.refuse_if_forked()
     try:
-        with jax.core.eval_context(), jax.enable_x64(x64):
+        with apart_from_caller(x64):
             results = run_traced(call)
     except (RuntimeError, ValueError) as error:
         raise_if_out_of_memory(error)

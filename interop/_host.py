@@ -9,7 +9,12 @@ import numpy as np
 
 from interop import _pool, _private_jax, _process
 from interop._cache import bounded
-from interop._device import MOST_PROGRAMS, raise_if_out_of_memory, usual_promotion
+from interop._device import (
+    MOST_PROGRAMS,
+    apart_from_caller,
+    raise_if_out_of_memory,
+    usual_promotion,
+)
 from interop._memory import (
     KNOWN,
     WIDE,
@@ -86,7 +91,7 @@ class Program:
                 raise unsupported_dtype(spec.dtype)
         self._wide = any(spec.dtype in WIDE for spec in given)
 
-        with jax.core.eval_context(), jax.set_mesh(None), jax.enable_x64(x64), usual_promotion():
+        with apart_from_caller(x64), jax.set_mesh(None), usual_promotion():
             body = jax.jit(lambda *arrays: kernel(*arrays, *static), inline=True)
             results = body.eval_shape(*specs)
             self._results = [(result.shape, result.dtype) for result in results]
@@ -126,7 +131,10 @@ class Program:
             # XLA never writes into memory that it does not own, so this stands in for a spare.
             arrays = (*arrays, aligned_empty(*self._results[0]) if spare is None else spare)
         try:
-            if self._wide:
+            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                with apart_from_caller(x64=True):
+                    results = self._compiled(*arrays)
+            elif self._wide:
                 with jax.enable_x64(True):
                     results = self._compiled(*arrays)
             else:

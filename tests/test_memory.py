@@ -130,6 +130,20 @@ def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, route):
     assert jax.jit(traced)(np.arange(3)) == 2
 
 
+def test_ops_run_while_the_caller_has_disabled_jit(frameworks, route):
+    x, d = np.arange(24, dtype="f4").reshape(2, 3, 4), [[2, 0, 1], [1, 1, 0]]
+    drawn = xops.categorical(logits=x / 9, seed=5)
+    xops.clear_cache()
+    for name in frameworks:
+        with jax.disable_jit():
+            assert_same(xops.expand(tensor(name, x), d), xops.reference.expand(x, d), name)
+            assert_same(xops.select(tensor(name, x), 1, 1), x[:, 1], name)
+            assert (values(xops.categorical(logits=tensor(name, x / 9), seed=5)) == drawn).all()
+    with jax.disable_jit():
+        (traced,) = jax.vmap(lambda x: xops.categorical(logits=x, seed=5))(x[None] / 9)
+    assert (traced == drawn).all()
+
+
 def test_the_callers_strict_modes_do_not_reach_the_kernels():
     x, d = np.ones((2, 3, 7), "f2"), np.ones((2, 3), "i4")
 

@@ -93,7 +93,8 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[jax.Array]:
         if arg is None or type(arg) is int:
             continue
         if is_traced(arg):
-            return run_traced(op.plan(*map(_traced_value, args)))
+            with jax.disable_jit(False):
+                return run_traced(op.plan(*map(_traced_value, args)))
         if data is None and isinstance(arg, jax.Array):
             data = arg
     assert data is not None
