@@ -31,6 +31,8 @@ def slices(x, d):
         xops.select(x, -1, -2),
         xops.as_strided(x, (3, 4), (2, 1), 1),
         xops.select(x, 1, 1, copy=None),
+        xops.select(x, 2, -1, copy=None),
+        xops.as_strided(x, (2, 2, 3), (1, 0, 2), 3, copy=None),
         xops.strided_slice(x, [2], [1], [99], [2], copy=None),
     ]
 

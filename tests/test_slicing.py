@@ -48,6 +48,14 @@ def test_views_equal_numpys(mutable, case):
     assert_same(xops.strided_slice(tensor(mutable, x), *case[1:], copy=None), expected, mutable)
 
 
+@settings(max_examples=200)
+@given(patterns(negative=False))
+def test_strided_views_equal_the_reference(mutable, case):
+    x = counting(case[0])
+    view = xops.as_strided(tensor(mutable, x), *case[1:], copy=False)
+    assert_close(view, reference.as_strided(x, *case[1:]), 0)
+
+
 @pytest.mark.needs("tensorflow")
 @given(slicings(open_ends=False, every_axis=True))
 def test_slices_equal_tensorflows(case):

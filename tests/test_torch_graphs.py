@@ -193,3 +193,44 @@ def test_meta_and_sparse_tensors():
     assert xops.expand(x, d, max_len=7).shape == (2, 7, 4)
     with pytest.raises(TypeError, match="to_dense"):
         xops.select(torch.eye(2).to_sparse(), 0, 0)
+
+
+CAPTURES = {
+    "export": lambda fn, *args: torch.export.export(Module(fn), args).module(),
+    "strict": lambda fn, *args: torch.export.export(Module(fn), args, strict=True).module(),
+    "trace": lambda fn, *args: torch.jit.trace(fn, args),
+}
+TRACING = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+
+
+@TRACING
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_captured_view_forgets_where_its_example_lay(capture):
+    def windows(x, d):
+        return xops.as_strided(x, (3, 2), (2, 1), 1, copy=False)
+
+    whole, d = torch.arange(40.0), torch.zeros(1)
+    captured = CAPTURES[capture](windows, whole[3:11].view(2, 4), d)
+    for x in (whole[20:28].view(2, 4), whole[:8].view(4, 2).T, whole[:16:2].view(2, 4)):
+        assert_close(captured(x, d), xops.reference.as_strided(x.numpy(), (3, 2), (2, 1), 1), 0)
+
+
+@TRACING
+def test_a_traced_view_clamps_its_bounds_at_each_size():
+    def inner(x):
+        return xops.strided_slice(x, [0, 1], [-4, 1], [None, 5], [1, 2], copy=False)
+
+    traced = torch.jit.trace(inner, torch.zeros(2, 3))
+    for x in (torch.rand(6, 11), torch.rand(3, 2)):
+        assert_close(traced(x), x[-4:, 1:5:2].numpy(), 0)
+
+
+def test_a_view_from_the_end_compiles_once_for_all_sizes():
+    def last(x):
+        return xops.select(x, 1, -1, copy=False)
+
+    compiled = torch.compile(last, dynamic=True, fullgraph=True, backend="eager")
+    compiled(torch.rand(6, 7))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = torch.rand(6, 9)
+        assert_close(compiled(x), x[:, -1].numpy(), 0)

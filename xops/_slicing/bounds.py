@@ -99,22 +99,30 @@ def as_index(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[slice, ...
     """An index that every framework reads alike."""
     index = [slice(None)] * (max(found) + 1 if found else 0)
     for axis, bounds in found.items():
+        if type(shape[axis]) is not int:
+            # A graph leaves this size open, and so must clamp the bounds anew at each run.
+            index[axis] = slice(*bounds)
+            continue
         start, size, stride = span(shape[axis], bounds)
         end = start + (size - 1) * stride + (1 if stride > 0 else -1)
         index[axis] = slice(start, None if stride < 0 and end < 0 else end, stride)
     return tuple(index)
 
 
-def position(dim: Any, axis: int, index: Any) -> Any:
-    """A concrete index, counted from the front."""
+def checked_index(dim: Any, axis: int, index: Any) -> Any:
+    """A concrete index, which is in range unless a graph leaves the size open."""
     if type(index) is not int:
         index = integer("index", index)
-    if type(dim) is not int or type(index) is not int:
-        return index
-    if not -dim <= index < dim:
+    if type(dim) is type(index) is int and not -dim <= index < dim:
         expected = f"one from {-dim} to {dim - 1}" if dim else "an axis that is not empty"
         raise IndexError(f"index is {index} on axis {axis} of size {dim}; expected {expected}.")
-    return index + dim if index < 0 else index
+    return index
+
+
+def position(dim: Any, axis: int, index: Any) -> Any:
+    """The same, counted from the front."""
+    index = checked_index(dim, axis, index)
+    return index + dim if type(dim) is type(index) is int and index < 0 else index
 
 
 def offsets(values: Any, largest: Any) -> np.ndarray:

@@ -59,7 +59,8 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
         if adapter.MUTABLE:
             shape = x.shape
             axis = _arguments.axis_of("dim", dim, len(shape))
-            entry = (_ALL,) * axis + (bounds.position(shape[axis], axis, index),)
+            # Counted from the front, a negative index would fix a compiler's size.
+            entry = (_ALL,) * axis + (bounds.checked_index(shape[axis], axis, index),)
         view = adapter.slice_view(x, entry)
         if views.granted(view, copy):
             return view

@@ -157,4 +157,15 @@ def strided_view(
         return "torch has no negative strides"
     if not x.is_contiguous():
         return NOT_CONTIGUOUS
-    return x.as_strided(shape, strides, x.storage_offset() + offset)
+    if 0 in shape:
+        return x.reshape(-1)[:0].view(shape)
+    # Not `as_strided`, which counts in storage: a graph would keep its example's offset and layout.
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    order = sorted(moving, key=lambda axis: -strides[axis])
+    reach = 1 + sum([(shape[axis] - 1) * strides[axis] for axis in moving])
+    view = x.reshape(-1).narrow(0, offset, reach)
+    for axis in order:
+        reach = reach - (shape[axis] - 1) * strides[axis]
+        view = view.unfold(-1, reach, strides[axis])
+    view = view[..., 0].permute([order.index(axis) for axis in moving])
+    return view[tuple([slice(None) if stride else None for stride in strides])].expand(shape)
