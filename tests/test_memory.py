@@ -153,3 +153,18 @@ def test_the_callers_strict_modes_do_not_reach_the_kernels():
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert_same(jax.jit(everything)(x, d)[0], everything(x, d)[0])
+
+
+@pytest.mark.parametrize("batch", [(), (4,), (2, 3)])
+def test_sums_under_jit_do_not_copy_the_frames(batch):
+    d, frames = np.full((*batch, 8), 32, "i4"), np.ones((*batch, 256, 64), "f4")
+
+    def gradient(frames, d):
+        tokens = jax.numpy.zeros((*batch, 8, 64))
+        return jax.vjp(lambda x: xops.expand(x, d, max_len=256), tokens)[1](frames)[0]
+
+    for add_up in (gradient, lambda frames, d: xops.pool_by_duration(frames, d, reduce="sum")):
+        with jax.default_device(jax.devices("cpu")[0]):
+            compiled = jax.jit(add_up).lower(frames, d).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < frames.nbytes / 2
+        assert_same(compiled(frames, d), np.full((*batch, 8, 64), 32, "f4"))

@@ -85,6 +85,17 @@ def test_the_same_with_automatic_axes(mesh, name):
     check_by_rows(mesh, name)
 
 
+@pytest.mark.parametrize("name", ["expand's gradient", "pool"])
+@pytest.mark.parametrize("mesh", [AxisType.Auto], indirect=True, ids=["auto"])
+def test_sums_keep_to_their_shards_where_the_kernel_sees_no_mesh(mesh, name):
+    placed = jax.jit(OPS[name], in_shardings=NamedSharding(mesh, P("m")))
+    compiled = placed.lower(X, DURATIONS).compile()
+    assert not exchanged(compiled)
+    assert_by_rows(compiled(X, DURATIONS), OPS[name](X, DURATIONS), mesh)
+    mapped = jax.shard_map(OPS[name], mesh=mesh, in_specs=P("m"), out_specs=P("m"))
+    assert_by_rows(jax.jit(mapped)(X, DURATIONS), OPS[name](X, DURATIONS), mesh)
+
+
 def check_by_rows(mesh, name):
     args = spread(X, mesh, "m"), spread(DURATIONS, mesh, "m")
     with jax.set_mesh(mesh):

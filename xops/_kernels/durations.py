@@ -1,10 +1,15 @@
 """Expanding by whole durations, and its transpose, pooling."""
 
+import functools
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import exactly, index_dtype, over_batch, take, widened
+from interop._mesh import is_spread
+from xops._kernels.common import exactly, index_dtype, is_narrow_float, over_batch, take, widened
 
 MOST_FRAMES = 2**31 - 1
 
@@ -35,6 +40,33 @@ def _along(x: Array, axis: int, ndim: int) -> Array:
     return jnp.expand_dims(x, [a for a in range(ndim) if a != axis])
 
 
+def _for_scatter(frames: Array, batch: int, axis: int) -> Array:
+    """`frames`, by way of the shape that a scatter has inside XLA.
+
+    On the CPU, XLA would otherwise copy them only to add its axes of length 1: 35 ms against 5
+    for (32, 1437, 384). Frames that must be transposed or widened are copied in any case.
+    """
+    if axis != batch or is_narrow_float(frames.dtype) or is_spread(frames):
+        return frames
+    inner = (math.prod(frames.shape[: axis + 1]), *[1] * (axis + 1), *frames.shape[axis + 1 :])
+    return lax.platform_dependent(
+        frames,
+        cpu=lambda x: lax.optimization_barrier(x.reshape(inner)).reshape(x.shape),
+        default=lambda x: x,
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _gathered(frames: Array, batch: int, axis: int) -> Array:
+    """Marks the result of a gather, whose gradient is a scatter."""
+    return frames
+
+
+@_gathered.defjvp
+def _gathered_tangents(batch: int, axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _gathered(*primals, batch, axis), _for_scatter(*tangents, batch, axis)
+
+
 def expand(
     encodings: Array,
     durations: Array,
@@ -60,7 +92,10 @@ def expand(
         frames = exactly(repeat, (x, fill), frame_tokens(ends, length))
         return frames, ends.max(initial=0).astype(index_dtype())
 
-    return over_batch(row, batch)(encodings, durations)[: 1 + with_lengths]
+    frames, lengths = over_batch(row, batch)(encodings, durations)
+    if jnp.issubdtype(frames.dtype, jnp.inexact):
+        frames = _gathered(frames, batch, batch + axis)
+    return (frames, lengths)[: 1 + with_lengths]
 
 
 def alignment(durations: Array, length: int, dtype: jnp.dtype) -> tuple[Array]:
@@ -101,7 +136,8 @@ def pool(
             total, count = add_up(jnp.where(kept, widened(x), 0)), add_up(kept.astype(jnp.int32))
         return jnp.moveaxis(average(total, count) if mean else total, 0, axis - batch)
 
-    return (over_batch(row, batch)(frames, durations).astype(frames.dtype),)
+    tokens = over_batch(row, batch)(_for_scatter(frames, batch, axis), durations)
+    return (tokens.astype(frames.dtype),)
 
 
 def is_countable(durations: Array, fractional: bool) -> Array:
