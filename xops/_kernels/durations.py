@@ -64,7 +64,7 @@ def _gathered(frames: Array, batch: int, axis: int) -> Array:
 
 @_gathered.defjvp
 def _gathered_tangents(batch: int, axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _gathered(*primals, batch, axis), _for_scatter(*tangents, batch, axis)
+    return _gathered(primals[0], batch, axis), _for_scatter(tangents[0], batch, axis)
 
 
 def expand(
