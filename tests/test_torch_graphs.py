@@ -1,10 +1,14 @@
 import io
 import json
+import math
 
 import pytest
 import torch
 from graph_cases import CASES, DURATIONS, X, fixed_length
+from hypothesis import given
+from strategies import patterns
 from support import assert_close, run_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xops
@@ -213,6 +217,13 @@ def test_a_captured_view_forgets_where_its_example_lay(capture):
     captured = CAPTURES[capture](windows, whole[3:11].view(2, 4), d)
     for x in (whole[20:28].view(2, 4), whole[:8].view(4, 2).T, whole[:16:2].view(2, 4)):
         assert_close(captured(x, d), xops.reference.as_strided(x.numpy(), (3, 2), (2, 1), 1), 0)
+
+
+@given(patterns(negative=False))
+def test_recorded_views_equal_the_reference(case):
+    x = torch.arange(math.prod(case[0])).view(case[0])
+    recorded = make_fx(lambda x: xops.as_strided(x, *case[1:], copy=False))(x)
+    assert_close(recorded(x), xops.reference.as_strided(x.numpy(), *case[1:]), 0)
 
 
 @TRACING

@@ -3,3 +3,5 @@
 from interop._adapters.torch._modes import apply as apply
 from interop._adapters.torch._modes import call_opaque as call_opaque
 from interop._adapters.torch._tensors import *  # noqa: F403
+from interop._adapters.torch._views import slice_view as slice_view
+from interop._adapters.torch._views import strided_view as strided_view

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from interop._frameworks import NOT_CONTIGUOUS
 from interop._memory import (
     ALIGNMENT,
     CUDA_ALIGNMENT,
@@ -141,31 +140,3 @@ def synchronize(x: torch.Tensor) -> None:
 def draw_key(like: torch.Tensor) -> Any:
     # On the data's device, so that nothing waits, and as a torch op, so that a graph repeats it.
     return torch.randint(1 << 32, (2,), device=like.device)
-
-
-def slice_view(x: torch.Tensor, index: tuple[int | slice, ...]) -> torch.Tensor | str:
-    for entry in index:
-        if isinstance(entry, slice) and entry.step is not None and entry.step < 0:
-            return "torch has no negative strides"
-    return x[index]
-
-
-def strided_view(
-    x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
-) -> torch.Tensor | str:
-    if any(stride < 0 for stride in strides):
-        return "torch has no negative strides"
-    if not x.is_contiguous():
-        return NOT_CONTIGUOUS
-    if 0 in shape:
-        return x.reshape(-1)[:0].view(shape)
-    # Not `as_strided`, which counts in storage: a graph would keep its example's offset and layout.
-    moving = [axis for axis, stride in enumerate(strides) if stride]
-    order = sorted(moving, key=lambda axis: -strides[axis])
-    reach = 1 + sum([(shape[axis] - 1) * strides[axis] for axis in moving])
-    view = x.reshape(-1).narrow(0, offset, reach)
-    for axis in order:
-        reach = reach - (shape[axis] - 1) * strides[axis]
-        view = view.unfold(-1, reach, strides[axis])
-    view = view[..., 0].permute([order.index(axis) for axis in moving])
-    return view[tuple([slice(None) if stride else None for stride in strides])].expand(shape)
