@@ -11,9 +11,10 @@ from xops._durations.sizes import COARSE, OCTAVES, result_class, size_class, win
 from xops._kernels import row_sums as kernels
 from xops._kernels.common import is_narrow_float
 
-# A scatter keeps to one thread, and copies input that is unaligned or must be widened. Pieces take
-# 6 ms against 9.7 on 70 MB. They cost a millisecond of planning and three times the compile, which
-# small batches and rows of few bytes do not repay.
+# A scatter keeps to one thread, and copies input that is unaligned or must be widened. On 70 MB of
+# aligned float32, pieces take 6 ms against its 9.7 on an Ice Lake, but 7.7 against 5.8 on an EPYC.
+# They cost a millisecond of planning and three times the compile, which small batches and rows of
+# few bytes do not repay.
 _PIECES_FROM = 16 << 20
 _NARROWEST_ROW = 256
 # On durations of 1 to 19, first pieces of 8, 12 and 24 frames took 5 to 12% longer.

@@ -18,7 +18,8 @@ _jit_trace = torch._C._get_tracing_state
 
 def is_capturing() -> bool:
     """Whether something is recording torch's operators, and would miss work done past them."""
-    return bool(_mode_count() or _jit_trace() or torch.compiler.is_compiling())
+    # In this order, torch.compile never has to read the private calls.
+    return bool(torch.compiler.is_compiling() or _mode_count() or _jit_trace())
 
 
 def run_now(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:

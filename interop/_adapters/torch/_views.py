@@ -6,6 +6,7 @@ import torch
 
 from interop._adapters.torch._graph import is_capturing
 from interop._frameworks import NOT_CONTIGUOUS
+from interop._memory import extent
 
 
 def slice_view(x: torch.Tensor, index: tuple[int | slice, ...]) -> torch.Tensor | str:
@@ -22,7 +23,7 @@ def strided_view(
         return "torch has no negative strides"
     if not x.is_contiguous():
         return NOT_CONTIGUOUS
-    if torch.compiler.is_compiling() or is_capturing():
+    if is_capturing():
         return _unfolded(x, shape, strides, offset)
     return x.as_strided(shape, strides, x.storage_offset() + offset)
 
@@ -38,7 +39,7 @@ def _unfolded(
         return x.reshape(-1)[:0].view(shape)
     moving = [axis for axis, stride in enumerate(strides) if stride]
     order = sorted(moving, key=lambda axis: -strides[axis])
-    reach = 1 + sum([(shape[axis] - 1) * strides[axis] for axis in moving])
+    reach = 1 + extent(shape, strides)[1]
     view = x.reshape(-1).narrow(0, offset, reach)
     for axis in order:
         reach = reach - (shape[axis] - 1) * strides[axis]
