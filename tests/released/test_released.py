@@ -1,0 +1,45 @@
+"""What commit 67e9328 drew and stored is what every later commit draws and loads."""
+
+import json
+
+import numpy as np
+import pytest
+from benchmarks import report
+from harness import native
+from released_cases import DRAWS, HERE, PROGRAMS, draws, outcome
+from rich.console import Console
+
+import xops
+
+
+def stored(name):
+    return json.loads((HERE / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_seed_gives_the_released_draws(route, name):
+    assert draws(name) == stored("draws")[name]
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_released_torch_program_gives_its_results_and_gradients(route, name):
+    xops.select(native.tensor("torch", [0]), 0, 0)
+    program = native.load("torch").export.load(HERE / "programs" / f"{name}.pt2")
+    for got, expected in zip(outcome(program.module()), stored("programs")[name], strict=True):
+        np.testing.assert_allclose(got, expected, 1e-5, 1e-6)
+
+
+def test_every_op_has_a_released_program():
+    assert set(PROGRAMS) == set(xops.reference.__all__)
+
+
+def test_the_released_benchmark_run_still_prints_and_plots(tmp_path):
+    run, console = stored("bench"), Console(record=True, width=200)
+    report.print_machine(console, run["machine"])
+    for case in run["cases"]:
+        report.print_case(console, case, run["machine"]["device"])
+    report.print_targets(console, run["cases"])
+    report.plot(run["cases"], run["machine"], tmp_path / "run.png")
+    assert "expand (32, 128, 384)" in console.export_text()
+    assert (tmp_path / "run.png").stat().st_size > 1000
