@@ -67,7 +67,7 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     on_gpu, present = device == "gpu", ",".join(filter(native.is_installed, frameworks))
 
-    selection = ("-m", "gpu", "tests/test_gpu.py", "tests/test_export.py")
+    selection = ("-m", "gpu", "tests/gpu", "tests/ops/test_export.py")
     if all(map(native.is_installed, ("pytest", "xdist", "hypothesis"))):
         tests = _step("-m", "pytest", "-q", *selection, f"--frameworks={present}", limit=120)
     else:
