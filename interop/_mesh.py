@@ -7,12 +7,6 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 
-def is_spread(x: Any) -> bool:
-    """Whether the compiler will split a traced array over devices. Not so inside `shard_map`."""
-    mesh = jax.typeof(x).sharding.mesh
-    return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
-
-
 def on_mesh(
     fn: Callable[..., tuple[Any, ...]],
     arrays: Sequence[Any],

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from harness.fitness import fit
 from harness.native import BFLOAT16
+from jax.extend.random import threefry2x32_p
 from scipy import special, stats
 
 import xops
+from xops import _u64 as u64
 from xops import reference
-from xops._kernels import noise, wide
+from xops._sampling import random
 
 SUSPECT = 1e-4
 
@@ -185,13 +187,19 @@ def test_neighbouring_seeds_steps_and_rows_are_independent():
 
 
 def test_the_generator_is_threefry():
-    key, counter = wide.constant(0x13198A2E03707344), wide.constant(0x243F6A8885A308D3)
+    key, counter = u64.constant(0x13198A2E03707344), u64.constant(0x243F6A8885A308D3)
     # The known answer that Random123 publishes for these digits of pi.
-    assert [int(word) for word in noise.threefry(key, counter)] == [0xC4923A9C, 0x483DF7A0]
+    assert [int(word) for word in random.threefry(key, counter)] == [0xC4923A9C, 0x483DF7A0]
+
+
+def test_threefry_equals_jaxs():
+    words = np.random.default_rng(0).integers(0, 2**32, (4, 99), np.uint32)
+    got = random.threefry(u64.U64(*words[:2]), u64.U64(*words[2:]))
+    np.testing.assert_array_equal(got, threefry2x32_p.bind(*words))
 
 
 def test_the_noise_is_exponential():
-    drawn = noise.Stream(wide.constant(1)).exponential(0, jnp.arange(10**5))
+    drawn = random.Stream(u64.constant(1)).exponential(0, jnp.arange(10**5))
     assert stats.kstest(drawn, "expon").pvalue > SUSPECT
 
 
@@ -199,13 +207,11 @@ def test_wide_arithmetic_equals_pythons():
     a, b = np.random.default_rng(0).integers(0, 2**64, (2, 500), np.uint64)
 
     def split(x):
-        return wide.Wide(jnp.asarray((x >> 32).astype("u4")), jnp.asarray(x.astype("u4")))
+        return u64.U64(jnp.asarray((x >> 32).astype("u4")), jnp.asarray(x.astype("u4")))
 
     def join(x):
         return np.asarray(x.high).astype(object) * 2**32 + np.asarray(x.low).astype(object)
 
-    assert (join(wide.running_sum(split(a))) == a.cumsum()).all()
-    short = a.astype(object) * b.astype(object) // 2**64 - join(
-        wide.fraction_of(split(a), split(b))
-    )
+    assert (join(u64.running_sum(split(a))) == a.cumsum()).all()
+    short = a.astype(object) * b.astype(object) // 2**64 - join(u64.fraction_of(split(a), split(b)))
     assert set(short) <= {0, 1, 2}

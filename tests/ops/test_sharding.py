@@ -112,7 +112,7 @@ def test_eagerly(mesh, name, lesser):
 
 
 def test_an_open_length_costs_one_scalar(mesh):
-    from xops._kernels.durations import survey
+    from xops._durations.kernels import survey
 
     durations = spread(DURATIONS, mesh, "m")
     assert_by_rows(xops.expand(spread(X, mesh, "m"), durations), xops.expand(X, DURATIONS), mesh)

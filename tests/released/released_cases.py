@@ -57,7 +57,7 @@ DRAWS = {
 def draws(name, convert=lambda x: x):
     kind, classes, dtype, options = DRAWS[name]
     # Only the legacy generator's stream is frozen across NumPy's versions.
-    logits = np.random.RandomState(classes).standard_normal((6, classes)) * 2  # noqa: NPY002
+    logits = np.random.RandomState(classes).standard_normal((6, classes)) * 2
     x = convert((logits if kind == "logits" else np.exp(logits) * 9).astype(dtype))
     found = []
     for i in range(8):
@@ -68,7 +68,7 @@ def draws(name, convert=lambda x: x):
     return found
 
 
-X = np.random.RandomState(0).standard_normal((2, 3, 4)).astype("f4")  # noqa: NPY002
+X = np.random.RandomState(0).standard_normal((2, 3, 4)).astype("f4")
 DURATIONS = np.array([[2, 0, 1], [1, 3, 0]])
 
 # `m` is xops, or its reference.

@@ -95,7 +95,7 @@ def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
     def planted(*arguments):
         code = f"""
             import runpy, sys
-            from xops._kernels import rows
+            from xops._durations import rows
             right = rows.gather
             rows.gather = lambda first, last, slots, pad: right(first, last, slots.at[1].set(-1), pad)
             sys.argv = {list(arguments)!r}

@@ -8,10 +8,9 @@ from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
 from interop._spelling import dtype_name
-from xops import _arguments
-from xops._durations import arguments, repeats
+from xops import _checks
+from xops._durations import checks, kernels, repeats
 from xops._durations.runs import MOST_ROWS, Runs
-from xops._kernels import durations as kernels
 
 
 @entry_point
@@ -34,31 +33,31 @@ def alignment(
 
 def _shape(durations: Array, length: Any, dtype: np.dtype) -> tuple[Any, ...]:
     matrix = (*durations.shape[:-1], length, durations.shape[-1])
-    _arguments.refuse_oversize(matrix, dtype.itemsize, durations, arguments.REMEDY)
-    _arguments.refuse_oversize(matrix[:-1], 12, durations, arguments.REMEDY)
+    _checks.refuse_oversize(matrix, dtype.itemsize, durations, checks.REMEDY)
+    _checks.refuse_oversize(matrix[:-1], 12, durations, checks.REMEDY)
     return matrix
 
 
 def _plan(durations: Any, max_len: Any, dtype: str, check: Any) -> Call:
-    durations = arguments.durations_array(durations)
-    length = arguments.frame_count(durations, max_len, check)
+    durations = checks.durations_array(durations)
+    length = checks.frame_count(durations, max_len, check)
     _shape(durations, length, np.dtype(dtype))
     follows = (*range(durations.ndim - 1), None, None)
     static = (length, np.dtype(dtype))
-    return Call(kernels.alignment, (arguments.for_kernel(durations),), static, follows=follows)
+    return Call(kernels.alignment, (checks.for_kernel(durations),), static, follows=follows)
 
 
 def _results(durations: Any, max_len: Any, dtype: str, check: Any) -> list[Spec]:
-    durations = arguments.durations_array(durations)
-    length = arguments.graph_length(durations, max_len, check)
+    durations = checks.durations_array(durations)
+    length = checks.graph_length(durations, max_len, check)
     return [Spec(_shape(durations, length, np.dtype(dtype)), np.dtype(dtype))]
 
 
 def _on_host(durations: Any, max_len: Any, dtype: str, check: Any) -> list[np.ndarray] | None:
-    durations = arguments.durations_array(durations)
+    durations = checks.durations_array(durations)
     if not durations.size:
         return None
-    runs = Runs(arguments.host_counts(durations, check), arguments.fixed_length(max_len))
+    runs = Runs(checks.host_counts(durations, check), checks.fixed_length(max_len))
     if not runs.frames or max(runs.frames, 256) * runs.tokens >= MOST_ROWS:
         return None
     return [repeats.one_hot(runs, np.dtype(dtype), _shape(durations, runs.length, np.dtype(dtype)))]
@@ -71,6 +70,6 @@ ALIGNMENT = publish(
         _results,
         wrt=lambda *args: (),
         host=_on_host,
-        sound=lambda results, *args: arguments.soundness(args[0], args[-1]),
+        sound=lambda results, *args: checks.soundness(args[0], args[-1]),
     )
 )

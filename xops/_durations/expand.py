@@ -10,10 +10,9 @@ from interop._adapters.marks import entry_point
 from interop._memory import aligned_copy, is_float
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._durations import arguments, padding, repeats, sizes, sums
+from xops import _checks
+from xops._durations import checks, kernels, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs
-from xops._kernels import durations as kernels
 from xops.export._standard_ops import portable
 
 
@@ -48,14 +47,14 @@ def expand(
 
 
 def _read(encodings: Any, durations: Any, axis: Any) -> tuple[Array, Array, int]:
-    encodings = _arguments.as_array("encodings", encodings)
-    durations = arguments.durations_array(durations)
-    axis = arguments.sequence_axis("encodings", encodings, durations, axis, tokens=True)
+    encodings = _checks.as_array("encodings", encodings)
+    durations = checks.durations_array(durations)
+    axis = checks.sequence_axis("encodings", encodings, durations, axis, tokens=True)
     return encodings, durations, axis
 
 
 def _fill(pad: Any, dtype: np.dtype) -> Array | None:
-    return None if type(pad) is int and pad == 0 else arguments.element("pad_value", pad, dtype)
+    return None if type(pad) is int and pad == 0 else checks.element("pad_value", pad, dtype)
 
 
 def _plan(
@@ -65,13 +64,13 @@ def _plan(
     checked = _fill(pad, encodings.dtype)
     # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
     pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
-    length = arguments.frame_count(durations, max_len, check)
-    arguments.refuse_long(encodings, durations, axis, length)
+    length = checks.frame_count(durations, max_len, check)
+    checks.refuse_long(encodings, durations, axis, length)
     return Call(
         kernels.expand,
-        (encodings, arguments.for_kernel(durations), pad),
+        (encodings, checks.for_kernel(durations), pad),
         (length, axis, bool(lengths)),
-        follows=arguments.batch_follows(encodings.ndim, axis),
+        follows=checks.batch_follows(encodings.ndim, axis),
     )
 
 
@@ -79,9 +78,9 @@ def _results(
     encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
 ) -> list[Spec]:
     encodings, durations, axis = _read(encodings, durations, axis)
-    length = arguments.graph_length(durations, max_len, check)
-    frames = Spec(arguments.resized(encodings.shape, axis, length), encodings.dtype)
-    return [frames, Spec(durations.shape[:-1], _arguments.INT64)] if lengths else [frames]
+    length = checks.graph_length(durations, max_len, check)
+    frames = Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)
+    return [frames, Spec(durations.shape[:-1], _checks.INT64)] if lengths else [frames]
 
 
 def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int) -> list[Any]:
@@ -100,11 +99,11 @@ def _on_host(
     encodings, durations, axis = _read(encodings, durations, axis)
     if not encodings.size:
         return None
-    counts = arguments.host_counts(durations, check)
-    runs = Runs(counts, arguments.fixed_length(max_len))
+    counts = checks.host_counts(durations, check)
+    runs = Runs(counts, checks.fixed_length(max_len))
     if not 0 < runs.frames < MOST_ROWS:
         return None
-    shape = arguments.refuse_long(encodings, counts, axis, runs.length)
+    shape = checks.refuse_long(encodings, counts, axis, runs.length)
     fill = _fill(pad, encodings.dtype)
     series = math.prod(shape[counts.ndim - 1 : axis])
     if series == 1:
@@ -123,7 +122,7 @@ def _host_gradient(
     (frames,) = cotangents
     if tuple(wanted) != (0,) or not frames.size or 0 in encodings.shape:
         return None
-    counts = arguments.host_counts(durations, check=False)
+    counts = checks.host_counts(durations, check=False)
     runs = Runs(counts, frames.shape[axis])
     if runs.frames >= MOST_ROWS:
         return None
@@ -146,7 +145,7 @@ EXPAND: Op = publish(
         indices=(1,),
         host=_on_host,
         host_vjp=_host_gradient,
-        sound=lambda results, *args: arguments.soundness(args[1], args[-1]),
+        sound=lambda results, *args: checks.soundness(args[1], args[-1]),
         portable=portable("expand"),
     )
 )

@@ -11,10 +11,10 @@ from interop._adapters.marks import entry_point
 from interop._host import run_on_host
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._durations import arguments, padding, sizes
+from xops import _checks
+from xops._durations import checks, padding, sizes
+from xops._durations import gaussian_kernels as kernels
 from xops._durations.runs import MOST_ROWS
-from xops._kernels import gaussian as kernels
 
 # Cropping a result this large, and the page faults of all its weights, cost more than a loop over
 # the examples: 50 ms against 38 on 70 MB, and 1,000 against 390 on ten times that.
@@ -53,17 +53,17 @@ def gaussian_expand(
 
 
 def _read(encodings: Any, durations: Any, delta: Any, axis: Any, mask: Any) -> tuple[Any, ...]:
-    encodings = _arguments.as_array("encodings", encodings)
-    _arguments.require_float("encodings", encodings)
-    durations = arguments.durations_array(durations)
-    axis = arguments.sequence_axis("encodings", encodings, durations, axis, tokens=True)
-    delta = _arguments.as_array("delta", delta)
-    _arguments.require_real("delta", delta)
+    encodings = _checks.as_array("encodings", encodings)
+    _checks.require_float("encodings", encodings)
+    durations = checks.durations_array(durations)
+    axis = checks.sequence_axis("encodings", encodings, durations, axis, tokens=True)
+    delta = _checks.as_array("delta", delta)
+    _checks.require_real("delta", delta)
     if delta.ndim or (isinstance(delta, np.ndarray) and not 0 <= delta.item() < math.inf):
         raise ValueError(f"delta is {delta}; expected one finite number, 0 or more.")
     if mask is not None:
-        mask = _arguments.as_array("mask", mask)
-        if _arguments.differ(mask.shape, durations.shape):
+        mask = _checks.as_array("mask", mask)
+        if _checks.differ(mask.shape, durations.shape):
             raise ValueError(
                 f"mask has shape {mask.shape}; expected that of durations, {durations.shape}."
             )
@@ -74,27 +74,27 @@ def _plan(
     encodings: Any, durations: Any, delta: Any, max_len: Any, axis: Any, mask: Any, check: Any
 ) -> Call:
     encodings, durations, delta, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = arguments.frame_count(durations, max_len, check, fractional=True, mask=mask)
+    length = checks.frame_count(durations, max_len, check, fractional=True, mask=mask)
     _refuse_oversize(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
-    follows = arguments.batch_follows(encodings.ndim, axis)
+    follows = checks.batch_follows(encodings.ndim, axis)
     return Call(
         kernels.expand, (encodings, durations, delta, mask), (length, axis), follows=follows
     )
 
 
 def _refuse_oversize(encodings: Any, durations: Any, axis: int, length: Any) -> tuple[Any, ...]:
-    _arguments.refuse_oversize((*durations.shape, length), 8, encodings, arguments.REMEDY)
-    return arguments.refuse_long(encodings, durations, axis, length)
+    _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
+    return checks.refuse_long(encodings, durations, axis, length)
 
 
 def _results(
     encodings: Any, durations: Any, delta: Any, max_len: Any, axis: Any, mask: Any, check: Any
 ) -> list[Spec]:
     encodings, durations, _, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = arguments.graph_length(durations, max_len, check, fractional=True, mask=mask)
-    return [Spec(arguments.resized(encodings.shape, axis, length), encodings.dtype)]
+    length = checks.graph_length(durations, max_len, check, fractional=True, mask=mask)
+    return [Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)]
 
 
 def _padded(
@@ -102,7 +102,7 @@ def _padded(
 ) -> tuple[list[Any], tuple[int, ...]]:
     """Arguments in their size classes, and the true shape of the result."""
     encodings, durations, delta, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = arguments.frame_count(durations, max_len, check, fractional=True, mask=mask)
+    length = checks.frame_count(durations, max_len, check, fractional=True, mask=mask)
     shape = _refuse_oversize(encodings, durations, axis, length)
     batch = durations.ndim - 1
     tokens = sizes.size_class(durations.shape[-1], sizes.COARSE, least=32)
@@ -111,7 +111,7 @@ def _padded(
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(durations, rows),
         delta,
-        min(sizes.size_class(length, sizes.COARSE, least=64), arguments.MOST_FRAMES),
+        min(sizes.size_class(length, sizes.COARSE, least=64), checks.MOST_FRAMES),
         axis,
         None if mask is None else padding.pad(mask, rows),
         False,
@@ -139,9 +139,9 @@ def _host_gradients(
 
 def _sound(results: Any, *args: Any) -> tuple[Any, str] | None:
     durations, mask = args[1], args[5]
-    if mask is not None and not _arguments.is_concrete(durations):
+    if mask is not None and not _checks.is_concrete(durations):
         durations = jnp.where(jnp.asarray(mask, bool), durations, 0)
-    return arguments.soundness(durations, args[-1], fractional=True)
+    return checks.soundness(durations, args[-1], fractional=True)
 
 
 GAUSSIAN: Op = publish(

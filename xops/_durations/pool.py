@@ -9,10 +9,9 @@ import numpy as np
 from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._durations import arguments, padding, repeats, sizes, sums
+from xops import _checks
+from xops._durations import checks, kernels, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs, cut
-from xops._kernels import durations as kernels
 
 
 @entry_point
@@ -43,31 +42,31 @@ def pool_by_duration(
 
 
 def _read(frames: Any, durations: Any, axis: Any, reduce: Any, ignore: Any) -> tuple[Any, ...]:
-    frames = _arguments.as_array("frames", frames)
-    durations = arguments.durations_array(durations)
-    axis = arguments.sequence_axis("frames", frames, durations, axis, tokens=False)
-    mean = _arguments.choice("reduce", reduce, ("mean", "sum")) == "mean"
+    frames = _checks.as_array("frames", frames)
+    durations = checks.durations_array(durations)
+    axis = checks.sequence_axis("frames", frames, durations, axis, tokens=False)
+    mean = _checks.choice("reduce", reduce, ("mean", "sum")) == "mean"
     if mean:
-        _arguments.require_float("frames", frames)
+        _checks.require_float("frames", frames)
     elif frames.dtype == bool:
         raise TypeError("frames has dtype bool; expected numbers. Cast it to an integer type.")
     if ignore is not None:
-        ignore = arguments.element("ignore", ignore, frames.dtype)
+        ignore = checks.element("ignore", ignore, frames.dtype)
     return frames, durations, axis, mean, ignore
 
 
 def _plan(*args: Any) -> Call:
     frames, durations, axis, mean, ignore = _read(*args[:-1])
-    arguments.frame_count(durations, frames.shape[axis], args[-1])
-    arguments.refuse_long(frames, durations, axis, durations.shape[-1])
-    arrays = (frames, arguments.for_kernel(durations), ignore)
-    follows = arguments.batch_follows(frames.ndim, axis)
+    checks.frame_count(durations, frames.shape[axis], args[-1])
+    checks.refuse_long(frames, durations, axis, durations.shape[-1])
+    arrays = (frames, checks.for_kernel(durations), ignore)
+    follows = checks.batch_follows(frames.ndim, axis)
     return Call(kernels.pool, arrays, (axis, mean), follows=follows)
 
 
 def _results(*args: Any) -> list[Spec]:
     frames, durations, axis, _, _ = _read(*args[:-1])
-    return [Spec(arguments.resized(frames.shape, axis, durations.shape[-1]), frames.dtype)]
+    return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), frames.dtype)]
 
 
 def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -> list[Any]:
@@ -82,7 +81,7 @@ def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -
 def _runs(frames: Array, durations: np.ndarray, axis: int, check: bool) -> Runs | None:
     if 0 in frames.shape or not durations.size:
         return None
-    runs = Runs(arguments.host_counts(durations, check), frames.shape[axis])
+    runs = Runs(checks.host_counts(durations, check), frames.shape[axis])
     return runs if runs.frames < MOST_ROWS else None
 
 
@@ -91,7 +90,7 @@ def _on_host(*args: Any) -> list[np.ndarray] | None:
     runs = _runs(frames, durations, axis, args[-1])
     if runs is None:
         return None
-    shape = arguments.refuse_long(frames, durations, axis, runs.tokens)
+    shape = checks.refuse_long(frames, durations, axis, runs.tokens)
     if axis == durations.ndim - 1:
         return [sums.add_up(frames, runs, ignore, mean, shape)]
     tokens = sums.add_up_across(frames, runs, axis, mean) if ignore is None else None
@@ -125,7 +124,7 @@ POOL: Op = publish(
         linear=True,
         host=_on_host,
         host_vjp=_host_gradient,
-        sound=lambda results, *args: arguments.soundness(args[1], args[-1]),
+        sound=lambda results, *args: checks.soundness(args[1], args[-1]),
     )
 )
 # Its gradient depends on the frames, which must then be kept.

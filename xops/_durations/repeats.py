@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from interop._host import run_on_host
+from xops._durations import rows as kernels
 from xops._durations.runs import MOST_ROWS, Runs, with_padding
 from xops._durations.sizes import COARSE, FINE, OCTAVES, result_class, size_class, windows
-from xops._kernels import rows as kernels
 
 # By what a row's bytes leave over when divided by 4.
 _WORDS: dict[int, np.dtype] = {0: np.dtype(np.uint32), 2: np.dtype(np.uint16)}

@@ -8,9 +8,9 @@ from interop._adapters.marks import entry_point
 from interop._host import run_on_host
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply, fetch, peek
-from xops import _arguments
-from xops._durations import arguments, padding, sizes
-from xops._kernels import rounding as kernels
+from xops import _checks
+from xops._durations import checks, padding, sizes
+from xops._durations import rounding as kernels
 from xops.export._standard_ops import portable
 
 ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
@@ -44,21 +44,21 @@ def scale_durations(
 
 
 def _read(durations: Any, scale: Any, rounding: Any, minimum: Any) -> tuple[Array, Array, Array]:
-    durations = arguments.durations_array(durations)
-    scale = _arguments.as_array("scale", scale)
-    _arguments.require_real("scale", scale)
-    _arguments.choice("rounding", rounding, ROUNDINGS)
+    durations = checks.durations_array(durations)
+    scale = _checks.as_array("scale", scale)
+    _checks.require_real("scale", scale)
+    _checks.choice("rounding", rounding, ROUNDINGS)
     if scale.ndim:
         wanted = durations.shape[: scale.ndim]
         have = [w if type(n) is int and n == 1 else n for n, w in zip(scale.shape, wanted)]  # noqa: B905
-        if not 0 <= durations.ndim - scale.ndim <= 1 or _arguments.differ(have, wanted):
+        if not 0 <= durations.ndim - scale.ndim <= 1 or _checks.differ(have, wanted):
             raise ValueError(
                 f"scale has shape {scale.shape}; expected a number, {durations.shape[:-1]} for "
                 f"each row, or {durations.shape} for each token. Axes of length 1 broadcast."
             )
-    if _arguments.is_concrete(minimum) and not _arguments.is_symbolic_size(minimum):
-        minimum = _arguments.count("min_duration", minimum)
-        if minimum > arguments.MOST_FRAMES:
+    if _checks.is_concrete(minimum) and not _checks.is_symbolic_size(minimum):
+        minimum = _checks.count("min_duration", minimum)
+        if minimum > checks.MOST_FRAMES:
             raise ValueError(f"min_duration is {minimum}; expected under 2**31.")
         minimum = np.array(minimum, np.int32)
     return durations, scale, minimum
@@ -84,14 +84,14 @@ def _refuse_bad(durations: np.ndarray, scale: np.ndarray) -> None:
     (shortest, longest), (low, high) = _extremes(durations), _extremes(scale)
     if shortest >= 0 and low >= 0 and longest * high < 2**30:
         return
-    arguments.refuse_bad(durations, fractional=True)
+    checks.refuse_bad(durations, fractional=True)
     bad = ~((scale >= 0) & np.isfinite(scale))
     if bad.any():
-        index = _arguments.first_where(bad)
-        where = _arguments.place("scale", index)
+        index = _checks.first_where(bad)
+        where = _checks.place("scale", index)
         raise ValueError(f"{where} is {scale[index]}; expected a finite number, 0 or more.")
     largest = (durations.astype(np.float64) * _per_token(scale, durations)).max()
-    if largest > arguments.MOST_FRAMES:
+    if largest > checks.MOST_FRAMES:
         raise ValueError(f"durations * scale reaches {largest:g}; expected under 2**31 frames.")
 
 
@@ -102,11 +102,11 @@ def _per_token(scale: np.ndarray, durations: np.ndarray) -> np.ndarray:
 def _plan(durations: Any, scale: Any, rounding: Any, minimum: Any, check: Any) -> Call:
     durations, scale, minimum = _read(durations, scale, rounding, minimum)
     arrays = (_single(durations), _single(scale), minimum)
-    if check and all(map(_arguments.is_concrete, arrays)):
+    if check and all(map(_checks.is_concrete, arrays)):
         on_host = isinstance(durations, np.ndarray) and isinstance(scale, np.ndarray)
         if on_host or not peek(kernels.scales_cleanly, *arrays)[0]:
             _refuse_bad(*(_single(fetch(x)) for x in arrays[:2]))
-    follows = arguments.batch_follows(durations.ndim, durations.ndim - 1)
+    follows = checks.batch_follows(durations.ndim, durations.ndim - 1)
     return Call(kernels.scale, arrays, (rounding,), follows=follows)
 
 
@@ -141,7 +141,7 @@ SCALE = publish(
     Op(
         "scale_durations",
         _plan,
-        lambda *args: [Spec(_read(*args[:-1])[0].shape, _arguments.INT64)],
+        lambda *args: [Spec(_read(*args[:-1])[0].shape, _checks.INT64)],
         wrt=lambda *args: (),
         indices=(0,),
         host=_on_host,

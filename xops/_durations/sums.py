@@ -6,10 +6,10 @@ import numpy as np
 
 from interop._host import Tuning, program_for, run_on_host
 from interop._memory import ALIGNMENT, address_of, aligned_copy, aligned_empty, array_at
+from xops._durations import row_sums as kernels
 from xops._durations.runs import Runs
 from xops._durations.sizes import COARSE, OCTAVES, result_class, size_class, windows
-from xops._kernels import row_sums as kernels
-from xops._kernels.common import is_narrow_float
+from xops._kernels import is_narrow_float
 
 # A scatter keeps to one thread, and copies input that is unaligned or must be widened. On 70 MB of
 # aligned float32, pieces take 6 ms against its 9.7 on an Ice Lake, but 7.7 against 5.8 on an EPYC.

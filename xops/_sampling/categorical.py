@@ -11,10 +11,10 @@ from interop._cache import remembered
 from interop._host import constant, program_for
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._kernels import sampling as kernels
-from xops._kernels.filters import Options
+from xops import _checks
+from xops._sampling import sample as kernels
 from xops._sampling import seeds, verdicts
+from xops._sampling.batching import Options
 from xops._sampling.filtering import LOGPROBS, in_normal_range
 from xops._sampling.options import read_data, read_options
 
@@ -88,9 +88,9 @@ def categorical(
 
 
 def _count(num_samples: Any, replace: Any, method: Any) -> Any:
-    if _arguments.choice("method", method, METHODS) != "iid" and not replace:
+    if _checks.choice("method", method, METHODS) != "iid" and not replace:
         raise ValueError(f"method is {method!r}, which needs replace=True; use method='iid'.")
-    return None if num_samples is None else _arguments.count("num_samples", num_samples)
+    return None if num_samples is None else _checks.count("num_samples", num_samples)
 
 
 def _plan(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> Call:
@@ -118,7 +118,7 @@ def _plan(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> Call:
 
 def _refuse_too_many(x: Array, count: Any) -> None:
     # The search holds two words and an index for each draw, beside the result.
-    _arguments.refuse_oversize((*x.shape[:-1], count), 24, x, "Lower num_samples.")
+    _checks.refuse_oversize((*x.shape[:-1], count), 24, x, "Lower num_samples.")
     if count >= 1 << 31:
         raise ValueError(f"num_samples is {count}, too many to index; expected under 2**31.")
 
@@ -126,7 +126,7 @@ def _refuse_too_many(x: Array, count: Any) -> None:
 def _results(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> list[Spec]:
     num_samples, replace, method, _, probs, *_ = rest
     batch, count = read_data(x, probs).shape[:-1], _count(num_samples, replace, method)
-    return [Spec(batch if num_samples is None else (*batch, count), _arguments.INT64)]
+    return [Spec(batch if num_samples is None else (*batch, count), _checks.INT64)]
 
 
 def _prepare(x: np.ndarray, layout: Any, *rest: Any) -> Callable[..., list[np.ndarray]]:

@@ -9,8 +9,8 @@ from interop._host import run_call
 from interop._memory import is_float
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._kernels import distribution as kernels
+from xops import _checks
+from xops._sampling import distribution as kernels
 from xops._sampling.options import read_data, read_options
 
 
@@ -45,7 +45,7 @@ def in_normal_range(probs: np.ndarray) -> np.ndarray:
     """Rows of tiny weights scaled up, since XLA on the CPU reads subnormal numbers as 0."""
     if not probs.size or not is_float(probs.dtype) or probs.dtype == np.float16:
         return probs
-    dtype = _arguments.at_least_float32(probs.dtype)
+    dtype = _checks.at_least_float32(probs.dtype)
     small = np.finfo(dtype).tiny * 2.0**64
     # Most batches are cleared by their first column.
     if probs[..., 0].min() >= small:
@@ -63,7 +63,7 @@ def _plan_filter(logits: Any, *given: Any) -> Call:
 
 def _filtered(logits: Any, *given: Any) -> list[Spec]:
     logits = read_data(logits, probs=False)
-    return [Spec(logits.shape, _arguments.at_least_float32(logits.dtype))]
+    return [Spec(logits.shape, _checks.at_least_float32(logits.dtype))]
 
 
 def _plan_logprobs(x: Any, samples: Any, probs: bool, *given: Any) -> Call:
@@ -74,7 +74,7 @@ def _plan_logprobs(x: Any, samples: Any, probs: bool, *given: Any) -> Call:
 
 
 def _logprobs(x: Any, samples: Any, probs: bool, *given: Any) -> list[Spec]:
-    return [Spec(samples.shape, _arguments.at_least_float32(read_data(x, probs).dtype))]
+    return [Spec(samples.shape, _checks.at_least_float32(read_data(x, probs).dtype))]
 
 
 def _logprobs_on_host(x: Any, samples: Any, probs: bool, *given: Any) -> list[np.ndarray]:

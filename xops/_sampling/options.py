@@ -9,12 +9,12 @@ import numpy as np
 from interop._memory import is_float
 from interop._op import Array
 from interop._run import fetch
-from xops import _arguments
-from xops._kernels.filters import Options
-from xops._kernels.preparing import Input
+from xops import _checks
+from xops._sampling.batching import Options
+from xops._sampling.filters import Input
 
 # Each leaves a quarter spare for ties. Above the last, the cut is searched for.
-_SHORTLISTS = (64, 320, 1280)
+_CANDIDATES = (64, 320, 1280)
 
 _RANGES: dict[str, tuple[float, str]] = {
     "temperature": (float(np.finfo(np.float32).max), "a finite number, 0 or more. 0 is greedy"),
@@ -26,9 +26,9 @@ _RANGES: dict[str, tuple[float, str]] = {
 
 def read_data(x: Any, probs: bool) -> Array:
     name = "probs" if probs else "logits"
-    x = _arguments.as_array(name, x)
+    x = _checks.as_array(name, x)
     if not (probs and x.dtype.kind in "iub"):
-        _arguments.require_float(name, x)
+        _checks.require_float(name, x)
     if not x.ndim:
         raise ValueError(f"{name} is a scalar; expected the classes on its last axis.")
     if type(x.shape[-1]) is int and x.shape[-1] > 1 << 30:
@@ -38,7 +38,7 @@ def read_data(x: Any, probs: bool) -> Array:
 
 def per_row(name: str, value: Array, batch: Sequence[Any], words: bool = False) -> Array:
     shape = value.shape[:-1] if words else value.shape
-    if shape and _arguments.differ(shape, batch):
+    if shape and _checks.differ(shape, batch):
         raise ValueError(
             f"{name} has shape {shape}; expected one value, or one for each row: {tuple(batch)}."
         )
@@ -50,8 +50,8 @@ def refuse_out_of_range(name: str, value: np.ndarray) -> None:
     value = value.astype(np.float64) if is_float(value.dtype) else value
     bad = ~((value >= 0) & (value <= highest))
     if bad.any():
-        index = _arguments.first_where(bad)
-        raise ValueError(f"{_arguments.place(name, index)} is {value[index]}; expected {expected}.")
+        index = _checks.first_where(bad)
+        raise ValueError(f"{_checks.place(name, index)} is {value[index]}; expected {expected}.")
 
 
 def _option(name: str, value: Any, x: Array, check: bool) -> Array | None:
@@ -63,8 +63,8 @@ def _option(name: str, value: Any, x: Array, check: bool) -> Array | None:
     ):
         if counts:
             return np.array(min(value, 1 << 30), np.int32)
-        return np.array(value, _arguments.at_least_float32(x.dtype))
-    array = per_row(name, _arguments.as_array(name, value), x.shape[:-1])
+        return np.array(value, _checks.at_least_float32(x.dtype))
+    array = per_row(name, _checks.as_array(name, value), x.shape[:-1])
     if array.dtype.kind in "cb" or (
         counts and array.dtype.kind not in "iu" and 0 not in array.shape
     ):
@@ -89,11 +89,11 @@ def read_options(x: Array, probs: bool, given: Sequence[Any], check: bool) -> tu
         _option("top_p", top_p, x, check),
         _option("min_p", min_p, x, check),
     )
-    size, all_top_k = _SHORTLISTS[0], False
+    size, all_top_k = _CANDIDATES[0], False
     if isinstance(options.top_k, np.ndarray):
         wanted = options.top_k
-        largest = int(wanted.max(initial=0, where=wanted <= _SHORTLISTS[-1] * 0.8))
-        size = next(size for size in _SHORTLISTS if largest <= size * 0.8)
+        largest = int(wanted.max(initial=0, where=wanted <= _CANDIDATES[-1] * 0.8))
+        size = next(size for size in _CANDIDATES if largest <= size * 0.8)
         # One value for each row may be 0 in the next call, which must not compile again.
         all_top_k = not wanted.ndim and type(x.shape[-1]) is int and 0 < int(wanted) < x.shape[-1]
         if not wanted.any():

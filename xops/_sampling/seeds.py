@@ -8,7 +8,7 @@ import numpy as np
 
 from interop._op import Array, Tensor
 from interop._run import fresh_key, is_key
-from xops import _arguments
+from xops import _checks
 from xops._sampling.options import per_row
 
 
@@ -32,7 +32,7 @@ def _split(name: str, value: Any) -> Any:
     """Python integers as nested pairs of words. NumPy would make floats of [-1, 2**63]."""
     if isinstance(value, list | tuple | range):
         return [_split(name, item) for item in value]
-    number = _arguments.integer(name, value)
+    number = _checks.integer(name, value)
     if not -(1 << 63) <= number < 1 << 64:
         raise ValueError(f"{name} is {number}; expected an integer of at most 64 bits.")
     return (number >> 32) & 0xFFFFFFFF, number & 0xFFFFFFFF
@@ -50,7 +50,7 @@ def read_integers(name: str, value: Any, batch: Sequence[Any]) -> tuple[Array, b
         return np.array(divmod(value, 1 << 32), np.uint32), True
     if _is_literal(value):
         return per_row(name, np.array(_split(name, value), np.uint32), batch, words=True), True
-    array = per_row(name, _arguments.as_array(name, value), batch)
+    array = per_row(name, _checks.as_array(name, value), batch)
     if array.dtype.kind not in "iu" and 0 not in array.shape:
         raise TypeError(f"{name} has dtype {array.dtype}; expected integers.")
     if not isinstance(array, np.ndarray):
@@ -60,7 +60,7 @@ def read_integers(name: str, value: Any, batch: Sequence[Any]) -> tuple[Array, b
 
 
 def read_key(key: Any, batch: Sequence[Any]) -> tuple[Array, bool]:
-    words = _arguments.as_array("key", key)
+    words = _checks.as_array("key", key)
     if words.dtype.kind not in "iu" or words.shape[-1:] not in ((2,), (4,)):
         raise TypeError(
             f"key is {words.dtype} of shape {words.shape}; expected a JAX key, as from "

@@ -9,9 +9,9 @@ import numpy as np
 
 from interop._op import Array
 from interop._run import fetch, peek
-from xops import _arguments
-from xops._kernels import sampling as kernels
-from xops._kernels.filters import Options
+from xops import _checks
+from xops._sampling import sample as kernels
+from xops._sampling.batching import Options
 from xops._sampling.options import refuse_bad_options
 
 
@@ -32,7 +32,7 @@ def _complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
 def _refuse(x: Array, samples: Array, options: Options, probs: bool, distinct: int | None) -> None:
     refuse_bad_options(options)
     failed = fetch(samples) < 0
-    index = _arguments.first_where(failed)[: x.ndim - 1]
+    index = _checks.first_where(failed)[: x.ndim - 1]
     name = "probs" if probs else "logits"
     where = f"Row {', '.join(map(str, index))} of {name}" if index else name
     raise ValueError(f"{where} {_complaint(fetch(x)[index], probs, distinct)}.")

@@ -10,9 +10,8 @@ from interop._adapters.marks import entry_point
 from interop._memory import address_of, aligned_copy, array_at, extent
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._kernels import slicing as kernels
-from xops._slicing import bounds, host, views
+from xops import _checks
+from xops._slicing import bounds, host, kernels, views
 
 _MOST_AXES = 32
 
@@ -48,9 +47,9 @@ def as_strided(
 
 def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tuple[Any, Any, Any]:
     """The pattern, known to stay inside `x`. A stride that is never taken becomes 0."""
-    shape = tuple([_arguments.integer("shape", n) for n in bounds.entries("shape", shape)])
-    strides = tuple([_arguments.integer("strides", n) for n in bounds.entries("strides", strides)])
-    offset = _arguments.integer("offset", offset)
+    shape = tuple([_checks.integer("shape", n) for n in bounds.entries("shape", shape)])
+    strides = tuple([_checks.integer("strides", n) for n in bounds.entries("strides", strides)])
+    offset = _checks.integer("offset", offset)
     if len(shape) != len(strides) or len(shape) > _MOST_AXES:
         raise ValueError(
             f"shape has {len(shape)} entries and strides {len(strides)}; expected one of each for "
@@ -76,17 +75,17 @@ def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tupl
 
 
 def _plan(x: Any, *pattern: Any) -> Call:
-    x = _arguments.as_array("x", x)
+    x = _checks.as_array("x", x)
     shape, strides, offset = _read(x.shape, *pattern)
     if not all(type(n) is int for n in x.shape):
         raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
-    _arguments.refuse_oversize(shape, x.dtype.itemsize, x, host.REMEDY)
+    _checks.refuse_oversize(shape, x.dtype.itemsize, x, host.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
     return Call(kernels.strided, (x, low), (shape, strides), follows=(None,) * len(shape))
 
 
 def _results(x: Any, *pattern: Any) -> list[Spec]:
-    x = _arguments.as_array("x", x)
+    x = _checks.as_array("x", x)
     return [Spec(_read(x.shape, *pattern)[0], x.dtype)]
 
 
@@ -97,7 +96,7 @@ def _pattern_of(x: np.ndarray, *pattern: Any) -> np.ndarray:
 
 
 def _on_host(x: Any, *pattern: Any) -> list[np.ndarray] | None:
-    x = _arguments.as_array("x", x)
+    x = _checks.as_array("x", x)
     return host.copy_part(_pattern_of, x if x.flags.c_contiguous else aligned_copy(x), *pattern)
 
 

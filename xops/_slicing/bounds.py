@@ -8,7 +8,7 @@ import numpy as np
 
 from interop._op import Spec
 from interop._run import host_value
-from xops._arguments import axis_of, integer, is_concrete
+from xops._checks import axis_of, integer, is_concrete
 
 Bounds = tuple[Any, Any, Any]
 """Start, end and stride as Python's `slice` takes them."""

@@ -9,8 +9,8 @@ from interop._cache import remembered
 from interop._host import Program, Tuning, constant, program_for
 from interop._memory import ALIGNMENT, address_of, array_at, extent
 from interop._op import Spec
-from xops._arguments import as_array, refuse_oversize
-from xops._kernels import slicing as kernels
+from xops._checks import as_array, refuse_oversize
+from xops._slicing import kernels
 from xops._slicing.bounds import offsets
 
 REMEDY = "Ask for less, or for a view with copy=False."

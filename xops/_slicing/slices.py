@@ -9,9 +9,8 @@ import numpy as np
 from interop._adapters.marks import entry_point
 from interop._op import Array, Call, Op, Spec, Tensor, publish
 from interop._run import apply
-from xops import _arguments
-from xops._kernels import slicing as kernels
-from xops._slicing import bounds, host, views
+from xops import _checks
+from xops._slicing import bounds, host, kernels, views
 from xops.export._standard_ops import portable
 
 _ALL = slice(None)
@@ -58,7 +57,7 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
         entry: tuple[Any, ...] = ()
         if adapter.MUTABLE:
             shape = x.shape
-            axis = _arguments.axis_of("dim", dim, len(shape))
+            axis = _checks.axis_of("dim", dim, len(shape))
             # Counted from the front, a negative index would fix a compiler's size.
             entry = (_ALL,) * axis + (bounds.checked_index(shape[axis], axis, index),)
         view = adapter.slice_view(x, entry)
@@ -68,7 +67,7 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
 
 
 def _plan_slice(x: Any, *given: Any) -> Call:
-    x = _arguments.as_array("x", x)
+    x = _checks.as_array("x", x)
     found = bounds.read_bounds(x.ndim, *given)
     lows, steps = [], []
     for axis, entry in found.items():
@@ -83,7 +82,7 @@ def _plan_slice(x: Any, *given: Any) -> Call:
 
 
 def _sliced(x: Any, *given: Any) -> list[Spec]:
-    x = _arguments.as_array("x", x)
+    x = _checks.as_array("x", x)
     return [Spec(bounds.sliced_shape(x.shape, bounds.read_bounds(x.ndim, *given)), x.dtype)]
 
 
@@ -92,9 +91,9 @@ def _slice_of(x: Array, *given: Any) -> np.ndarray:
 
 
 def _read_select(x: Any, dim: Any, index: Any) -> tuple[Array, int, Any]:
-    x = _arguments.as_array("x", x)
-    axis = _arguments.axis_of("dim", dim, x.ndim)
-    if _arguments.is_concrete(index):
+    x = _checks.as_array("x", x)
+    axis = _checks.axis_of("dim", dim, x.ndim)
+    if _checks.is_concrete(index):
         return x, axis, bounds.position(x.shape[axis], axis, index)
     if index.shape not in ((), (1,)) or index.dtype.kind not in "iu":
         raise TypeError(f"index is {index.dtype} of shape {index.shape}; expected one integer.")

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from xops._arguments import axis_of, count
+from xops._checks import axis_of, count
 from xops._slicing import bounds
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xops._arguments import axis_of, choice
+from xops._checks import axis_of, choice
 from xops._durations.scale import ROUNDINGS
 from xops._slicing.bounds import read_bounds
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import take_runs, widened
-from xops._kernels.durations import average, counted
+from xops._durations.kernels import average, counted
+from xops._kernels import take_runs, widened
 
 
 def by_scatter(

@@ -66,3 +66,9 @@ def _move_tangents(move: Callable[..., Array], primals: Any, tangents: Any) -> t
     data, index = primals
     moved = move(*map(widened, tangents[0]), *index)
     return _move_bits(move, data, index), moved.astype(data[0].dtype)
+
+
+def is_sharded(x: Any) -> bool:
+    """Whether the compiler will split a traced array over devices. Not so inside `shard_map`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))

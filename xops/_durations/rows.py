@@ -9,8 +9,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import take, take_runs, widened
-from xops._kernels.durations import average
+from xops._durations.kernels import average
+from xops._kernels import take, take_runs, widened
 
 
 def gather(first: Array, last: Array, slots: Array, pad: Array | None) -> tuple[Array]:

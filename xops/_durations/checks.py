@@ -10,16 +10,16 @@ import numpy as np
 from interop._memory import is_float, is_inexact
 from interop._op import Array
 from interop._run import fetch, peek
-from xops import _arguments
-from xops._kernels import durations as kernels
-from xops._kernels.durations import MOST_FRAMES
+from xops import _checks
+from xops._durations import kernels
+from xops._durations.kernels import MOST_FRAMES
 
 REMEDY = "Check the durations, or cap the length with max_len."
 
 
 def durations_array(durations: Any) -> Array:
-    durations = _arguments.as_array("durations", durations)
-    _arguments.require_real("durations", durations)
+    durations = _checks.as_array("durations", durations)
+    _checks.require_real("durations", durations)
     if durations.ndim == 0:
         raise ValueError("durations is a scalar; expected shape (*batch, T), one for each token.")
     return durations
@@ -32,13 +32,13 @@ def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: b
     if usual and data.shape[: batch + 1] == durations.shape:
         return batch
     if data.ndim > batch:
-        found = batch if axis is None else _arguments.axis_of("axis", axis, data.ndim)
+        found = batch if axis is None else _checks.axis_of("axis", axis, data.ndim)
         if found < batch:
             raise ValueError(
                 f"axis is {axis}, a batch axis of {name}; expected one after the first {batch}."
             )
         have = (*data.shape[:batch], data.shape[found] if tokens else durations.shape[-1])
-        if not _arguments.differ(have, durations.shape):
+        if not _checks.differ(have, durations.shape):
             return found
     raise ValueError(
         f"{name} has shape {data.shape} and durations {durations.shape}; expected the same batch "
@@ -56,7 +56,7 @@ def batch_follows(ndim: int, axis: int) -> tuple[int | None, ...]:
 
 
 def fixed_length(max_len: Any) -> Any:
-    length = None if max_len is None else _arguments.count("max_len", max_len)
+    length = None if max_len is None else _checks.count("max_len", max_len)
     if type(length) is int and length > MOST_FRAMES:
         raise ValueError(f"max_len is {length}, too many to index; expected under 2**31 frames.")
     return length
@@ -70,8 +70,8 @@ def refuse_bad(durations: np.ndarray, fractional: bool) -> None:
         problems.append((values != np.floor(values), remedy))
     for mask, expected in problems:
         if mask.any():
-            index = _arguments.first_where(mask)
-            where = _arguments.place("durations", index)
+            index = _checks.first_where(mask)
+            where = _checks.place("durations", index)
             raise ValueError(f"{where} is {values[index]}; expected {expected}.")
 
 
@@ -96,7 +96,7 @@ def _host_longest(durations: np.ndarray, mask: Any, fractional: bool, check: boo
         durations = np.where(fetch(mask), durations, np.zeros((), durations.dtype))
     if check:
         refuse_bad(durations, fractional)
-    values = durations.astype(_arguments.at_least_float32(durations.dtype))
+    values = durations.astype(_checks.at_least_float32(durations.dtype))
     return float(np.where(values > 0, values, 0).sum(-1, np.float64).max(initial=0))
 
 
@@ -121,7 +121,7 @@ def frame_count(
 ) -> Any:
     """The result's length. Checks the durations on the way, where they can be read."""
     length = fixed_length(max_len)
-    if not _arguments.is_concrete(durations) or not _arguments.is_concrete(mask):
+    if not _checks.is_concrete(durations) or not _checks.is_concrete(mask):
         if max_len is None:
             raise ValueError(
                 "durations are traced, so the result's length is unknown; expected max_len. "
@@ -141,7 +141,7 @@ def frame_count(
 
 def graph_length(durations: Array, max_len: Any, check: bool, **options: Any) -> Any:
     """The same for a graph, which may leave it open."""
-    if all(_arguments.is_concrete(x) for x in (durations, *options.values())):
+    if all(_checks.is_concrete(x) for x in (durations, *options.values())):
         return frame_count(durations, max_len, check, **options)
     return fixed_length(max_len)
 
@@ -154,7 +154,7 @@ def for_kernel(durations: Array) -> Array:
 
 
 def soundness(durations: Array, check: bool, fractional: bool = False) -> tuple[Any, str] | None:
-    if not check or _arguments.is_concrete(durations):
+    if not check or _checks.is_concrete(durations):
         return None
     expected = "finite and not negative" if fractional else "whole numbers, and not negative"
     return kernels.is_countable(durations, fractional).all(), f"durations must be {expected}."
@@ -162,7 +162,7 @@ def soundness(durations: Array, check: bool, fractional: bool = False) -> tuple[
 
 def element(name: str, value: Any, dtype: np.dtype) -> Array:
     """One number as a scalar of `dtype`, which must hold it. A traced one is cast in the kernel."""
-    given = _arguments.as_array(name, value)
+    given = _checks.as_array(name, value)
     if given.ndim:
         raise ValueError(f"{name} has shape {given.shape}; expected one number.")
     if not isinstance(given, np.ndarray) or given.dtype == dtype:
@@ -183,8 +183,8 @@ def element(name: str, value: Any, dtype: np.dtype) -> Array:
 def refuse_long(data: Array, durations: Array, axis: int, length: Any) -> tuple[Any, ...]:
     """The shape of `data` with `length` frames on `axis`, if such a result can be held."""
     shape = resized(data.shape, axis, length)
-    _arguments.refuse_oversize(shape, data.dtype.itemsize, data, REMEDY)
+    _checks.refuse_oversize(shape, data.dtype.itemsize, data, REMEDY)
     if type(length) is not int or length > 1 << 12:
         # The index tables can outweigh narrow data.
-        _arguments.refuse_oversize((*durations.shape[:-1], length), 12, data, REMEDY)
+        _checks.refuse_oversize((*durations.shape[:-1], length), 12, data, REMEDY)
     return shape

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels import wide
-from xops._kernels.common import index_dtype
+from xops import _u64 as u64
+from xops._kernels import index_dtype
 
 # The largest float32 that int32 holds.
 _LONGEST = 2.0**31 - 128
@@ -19,8 +19,8 @@ def usable(x: Array) -> Array:
 
 def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:
     """`rounding` of the exact running sum's nearest float32, as uint32, on any device."""
-    whole, fraction = wide.running_sum(wide.from_float(x))
-    base, rest = whole.astype(jnp.float32), fraction.astype(jnp.float32) / wide.WORD
+    whole, fraction = u64.running_sum(u64.from_float(x))
+    base, rest = whole.astype(jnp.float32), fraction.astype(jnp.float32) / u64.WORD
     return whole + (rounding(base + rest) - base).astype(jnp.uint32)
 
 

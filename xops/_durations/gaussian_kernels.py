@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops._kernels.common import over_batch, widened
-from xops._kernels.rounding import rounded_running_sum
+from xops._durations.rounding import rounded_running_sum
+from xops._kernels import over_batch, widened
 
 
 def expand(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from interop._memory import may_overlap
-from xops._kernels.common import exactly, index_dtype, is_narrow_float
+from xops._kernels import exactly, index_dtype, is_narrow_float
 
 
 def cut(x: Array, lows: Array, steps: tuple[tuple[int, int, int], ...]) -> tuple[Array]:

@@ -8,8 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from interop._mesh import is_spread
-from xops._kernels.common import exactly, index_dtype, is_narrow_float, over_batch, take, widened
+from xops._kernels import (
+    exactly,
+    index_dtype,
+    is_narrow_float,
+    is_sharded,
+    over_batch,
+    take,
+    widened,
+)
 
 MOST_FRAMES = 2**31 - 1
 
@@ -46,7 +53,7 @@ def _for_scatter(frames: Array, batch: int, axis: int) -> Array:
     On the CPU, XLA would otherwise copy them only to add its axes of length 1: 35 ms against 5
     for (32, 1437, 384). Frames that must be transposed or widened are copied in any case.
     """
-    if axis != batch or is_narrow_float(frames.dtype) or is_spread(frames):
+    if axis != batch or is_narrow_float(frames.dtype) or is_sharded(frames):
         return frames
     inner = (math.prod(frames.shape[: axis + 1]), *[1] * (axis + 1), *frames.shape[axis + 1 :])
     return lax.platform_dependent(

@@ -1,0 +1,62 @@
+"""Unsigned 64-bit arithmetic on pairs of 32-bit words: a caller's trace may have no other."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+WORD = 2.0**32
+
+
+class U64(NamedTuple):
+    high: Array
+    low: Array
+
+
+def constant(value: int) -> U64:
+    return U64(jnp.asarray(np.uint32(value >> 32)), jnp.asarray(np.uint32(value & 0xFFFFFFFF)))
+
+
+def from_integer(x: Array) -> U64:
+    """Any integers, in two's complement."""
+    if x.dtype.itemsize == 8:
+        return U64((x >> 32).astype(jnp.uint32), x.astype(jnp.uint32))
+    return U64(jnp.where(x < 0, ~np.uint32(0), np.uint32(0)), x.astype(jnp.uint32))
+
+
+def from_float(x: Array) -> U64:
+    """A float from 0 up to 2**32 as its whole part, and its fraction in units of 2**-32."""
+    whole = jnp.floor(x)
+    return U64(whole.astype(jnp.uint32), ((x - whole) * WORD).astype(jnp.uint32))
+
+
+def add(a: U64, b: U64) -> U64:
+    low = a.low + b.low
+    return U64(a.high + b.high + (low < a.low).astype(jnp.uint32), low)
+
+
+def running_sum(x: U64) -> U64:
+    """Along the last axis. Integers add up to the same in any order, unlike floats."""
+    low = jnp.cumsum(x.low, -1, jnp.uint32)
+    return U64(jnp.cumsum(x.high + (low < x.low).astype(jnp.uint32), -1, jnp.uint32), low)
+
+
+def less(a: U64, b: U64) -> Array:
+    return (a.high < b.high) | ((a.high == b.high) & (a.low < b.low))
+
+
+def product(a: Array, b: Array) -> U64:
+    """The full product of two words."""
+    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a1 * b0 + ((a0 * b0) >> 16)
+    other = a0 * b1 + (middle & 0xFFFF)
+    return U64(a1 * b1 + (middle >> 16) + (other >> 16), a * b)
+
+
+def fraction_of(fraction: U64, x: U64) -> U64:
+    """`x * fraction / 2**64`, too low by under 3, and so always below `x`."""
+    zero = jnp.zeros_like(fraction.high)
+    total = product(fraction.high, x.high)
+    total = add(total, U64(zero, product(fraction.high, x.low).high))
+    return add(total, U64(zero, product(fraction.low, x.high).high))
