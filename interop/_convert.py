@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from interop._dispatch import is_general
 from interop._frameworks import Adapter, adapter_named
 from interop._memory import (
     KNOWN,
@@ -18,7 +19,6 @@ from interop._memory import (
 )
 from interop._nests import map_tensors
 from interop._op import Tensor
-from interop._run import is_general
 from interop._spelling import read_copy, read_device, read_float_type
 
 

@@ -99,15 +99,15 @@ def _gradient_specs(*packed: Any) -> list[Spec]:
 
 def _tangent_specs(*packed: Any) -> list[Spec]:
     op, args, _, _ = _unpack(packed)
-    return [spec for spec in op.results(*args) if is_inexact(spec.dtype)]
+    return [spec for spec in op.abstract_eval(*args) if is_inexact(spec.dtype)]
 
 
 def _host_gradients(*packed: Any) -> Sequence[np.ndarray] | None:
     op, args, wanted, cotangents = _unpack(packed)
-    return None if op.host_vjp is None else op.host_vjp(wanted, cotangents, *args)
+    return None if op.cpu_vjp is None else op.cpu_vjp(wanted, cotangents, *args)
 
 
 VJP = publish(
-    Op("vjp", lambda *p: _plan(_pull_back, p), _gradient_specs, _wrt, host=_host_gradients)
+    Op("vjp", lambda *p: _plan(_pull_back, p), _gradient_specs, _wrt, cpu=_host_gradients)
 )
 JVP = publish(Op("jvp", lambda *p: _plan(_push_forward, p), _tangent_specs, _wrt))

@@ -5,9 +5,9 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from interop._dispatch import is_key
 from interop._frameworks import Adapter, adapter_of
 from interop._op import Tensor
-from interop._run import is_key
 
 
 def map_tensors(fn: Callable[[Adapter, Tensor], Any], tree: Any) -> Any:

@@ -38,7 +38,7 @@ class Call(NamedTuple):
     static: tuple[Hashable, ...] = ()
     verify: Callable[..., None] | None = None
     """Sees concrete results, and raises if they show that the input was bad."""
-    follows: tuple[int | None, ...] | None = None
+    output_sharding: tuple[int | None, ...] | None = None
     """For each axis of the first result, the axis of the first array whose sharding it keeps.
 
     Other results keep that of their leading axes. Only meshes with explicit axes need this.
@@ -55,7 +55,7 @@ class Op:
     name: str
     plan: Callable[..., Call]
     """Checks the arguments and names the kernel. Serves every device and every JAX trace."""
-    results: Callable[..., Sequence[Spec]]
+    abstract_eval: Callable[..., Sequence[Spec]]
     """The results' shapes from `Spec`s alone, for graphs."""
     wrt: Callable[..., Sequence[int]] = lambda *args: (0,)
     """The positions of the arguments that receive gradients."""
@@ -65,13 +65,13 @@ class Op:
     """The results that are indices, which JAX callers get in their default integer type."""
     x64: bool = True
     """Whether to trace in 64-bit mode. Inside a caller's trace, the caller's mode holds."""
-    host: Callable[..., Sequence[np.ndarray] | None] | None = None
+    cpu: Callable[..., Sequence[np.ndarray] | None] | None = None
     """A shortcut for host memory. None as its answer sends the call to `plan`."""
-    host_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
-    """The same for gradients: `host_vjp(wanted, cotangents, *args)`."""
-    sound: Callable[..., tuple[Any, str] | None] | None = None
-    """`sound(results, *args)`: a traced truth and its complaint, for graphs that can assert."""
-    portable: Callable[..., tuple[Tensor, ...]] | None = None
+    cpu_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
+    """The same for gradients: `cpu_vjp(wanted, cotangents, *args)`."""
+    runtime_assert: Callable[..., tuple[Any, str] | None] | None = None
+    """`runtime_assert(results, *args)`: a traced truth and its complaint, for graphs that can assert."""
+    decomposition: Callable[..., tuple[Tensor, ...]] | None = None
     """The op in the caller's own standard operators, for ONNX export. Gets the raw tensors."""
 
 

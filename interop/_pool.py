@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 import jax
 
-from interop._process import host_memory
+from interop._runtime import host_memory
 
 MOST_BUFFERS = 64
 

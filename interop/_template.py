@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from interop._dispatch import snapshot
 from interop._frameworks import adapter_of
 from interop._lists import map_listed, refuse_listed
 from interop._op import Tensor
-from interop._run import snapshot
 
 
 class _Hole:
@@ -35,7 +35,7 @@ class Template:
 
 
 def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> list[Any]:
-    """The arguments for `Op.results`: a `Spec` for each of the graph's tensors."""
+    """The arguments for `Op.abstract_eval`: a `Spec` for each of the graph's tensors."""
 
     def describe(arg: Any) -> Any:
         adapter = adapter_of(arg)

@@ -10,15 +10,15 @@ from typing import Any
 
 import jax
 
-from interop import _process
+from interop import _runtime
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
-from interop._device import MOST_PROGRAMS, run_on_device, run_traced
+from interop._dispatch import is_key, snapshot
 from interop._frameworks import adapter_named, adapter_of
+from interop._jit import MOST_PROGRAMS, run_on_device, run_traced
 from interop._memory import WIDE
 from interop._nests import first_adapter
 from interop._op import Call, Op, Spec, Tensor, publish
-from interop._run import is_key, snapshot
 
 # Stands in for a size that a graph leaves open, where the function cannot take a symbol.
 _TRIAL_SIZE = 48
@@ -75,7 +75,7 @@ class _Flat:
             f"{function.name}-{uuid.uuid4().hex[:8]}",
             plan=lambda *arrays: Call(self, arrays),
             x64=self._x64,
-            results=lambda *arrays: self.results,
+            abstract_eval=lambda *arrays: self.results,
             wrt=lambda *arrays: range(len(arrays)),
         )
         self.op = publish(op)
@@ -101,7 +101,7 @@ class _Flat:
             )
             for shape, dtype in self._specs
         ]
-        _process.start()
+        _runtime.start()
         with jax.core.eval_context(), jax.enable_x64(self._x64):
             return jax.eval_shape(lambda *arrays: self(*arrays), *specs)
 

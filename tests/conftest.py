@@ -7,7 +7,7 @@ import jax
 import pytest
 from harness import native
 
-from interop._run import general_route
+from interop._dispatch import general_route
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -9,7 +9,7 @@ import sys as _sys
 import typing as _typing
 
 import interop
-from interop._cache import clear_cache
+from interop._extend import clear_cache
 from xops import export, reference
 from xops._durations.alignment import alignment
 from xops._durations.expand import expand

@@ -9,10 +9,7 @@ import jax
 import numpy as np
 from jax.export import is_symbolic_dim
 
-from interop._memory import KNOWN, is_float
-from interop._op import Array, Spec
-from interop._process import memory_beside
-from interop._run import host_value, snapshot
+from interop._extend import KNOWN, Array, Spec, host_value, is_float, memory_beside, snapshot
 
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)

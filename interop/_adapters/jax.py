@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, make_single_device_sharding
 
-from interop import _private_jax, _process
+from interop import _private_jax, _runtime
 from interop._cache import bounded
-from interop._device import run_on_device, run_traced
+from interop._dispatch import compute_on_host, device_value, is_general, snapshot
+from interop._jit import run_on_device, run_traced
 from interop._lists import is_traced
 from interop._memory import EXTENDED, WIDE, row_major_refusal, row_major_strides
 from interop._op import Op, Spec
-from interop._run import compute_on_host, device_value, is_general, snapshot
 
 NAME = "jax"
 MUTABLE = False
@@ -126,7 +126,7 @@ def _put(array: np.ndarray, sharding: Any, committed: bool) -> jax.Array:
 
 
 def from_host(array: np.ndarray) -> jax.Array:
-    _process.start()
+    _runtime.start()
     cpu = jax.local_devices(backend="cpu")[0]
     # Where the CPU is JAX's default, the array stays free to follow the arrays that it meets.
     return _put(array, make_single_device_sharding(cpu), jax.default_backend() != "cpu")
@@ -137,7 +137,7 @@ def export(x: jax.Array) -> Any:
 
 
 def _gpu(card: int) -> Any:
-    _process.start(card)
+    _runtime.start(card)
     try:
         cards = jax.local_devices(backend="cuda")
     except RuntimeError as error:
@@ -161,7 +161,7 @@ def adopt(producer: Any) -> jax.Array:
     if kind == _DLPACK_CUDA:
         _gpu(card)
     else:
-        _process.start()
+        _runtime.start()
     with jax.core.eval_context(), jax.enable_x64(True):
         return jax.dlpack.from_dlpack(producer)
 
@@ -192,7 +192,7 @@ def describe(value: object) -> str | None:
 
 
 def gpu_count() -> int:
-    _process.start()
+    _runtime.start()
     try:
         return 1 + max(place.local_hardware_id for place in jax.local_devices(backend="cuda"))
     except RuntimeError:

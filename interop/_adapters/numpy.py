@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from interop._dispatch import run
 from interop._frameworks import NOT_CONTIGUOUS, Adapter
 from interop._memory import address_of, aligned_copy, array_at, row_major_refusal, writable_alias
 from interop._op import Op, Spec
-from interop._run import run
 
 NAME = "numpy"
 MUTABLE = True

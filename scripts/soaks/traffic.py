@@ -14,8 +14,8 @@ from numpy.random import Generator
 from rich.progress import track
 
 import xops
-from interop import _host
-from interop._device import MOST_PROGRAMS
+from interop import _cpu
+from interop._jit import MOST_PROGRAMS
 from soaks import Finding
 
 _STAGES = 10
@@ -66,7 +66,7 @@ def mixed_calls(calls: int, threads: int, frameworks: Sequence[str]) -> Iterator
             wrong += sum(pool.map(work, range(stage * threads, (stage + 1) * threads)))
             machine.release_free_memory()
             memory.append(machine.resident() >> 20)
-            programs.append(_host.program.cache_info().currsize)  # type: ignore[attr-defined]
+            programs.append(_cpu.program.cache_info().currsize)  # type: ignore[attr-defined]
     yield Finding(
         f"{each * _STAGES * threads:,} calls from {threads} threads", f"{wrong} wrong", not wrong
     )

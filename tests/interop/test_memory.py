@@ -10,7 +10,7 @@ from harness.native import tensor, values
 from support import assert_same
 
 import xops
-from interop import _host, _pool
+from interop import _cpu, _pool
 from interop._memory import address_of, aligned_copy
 from xops import interop
 
@@ -27,7 +27,7 @@ def test_a_result_that_is_let_go_is_reused():
     assert address_of(xops.expand(filled(2), LARGE)) == address
     assert _pool.idle_bytes() > 0
     xops.clear_cache()
-    assert _pool.idle_bytes() == _host.program.cache_info().currsize == 0
+    assert _pool.idle_bytes() == _cpu.program.cache_info().currsize == 0
 
 
 def test_a_result_is_never_rewritten_while_any_view_of_it_lives(source, target):
@@ -94,7 +94,7 @@ def test_a_result_is_complete_when_its_input_had_to_be_copied():
 
 
 def test_kernels_read_the_callers_own_memory(framework, route):
-    from interop._run import device_value, host_value
+    from interop._dispatch import device_value, host_value
 
     x = tensor(framework, filled(1)) if framework != "numpy" else aligned_copy(filled(1))
     assert interop.shares_memory(x, host_value(x) if route == "host" else device_value(x, "cpu"))

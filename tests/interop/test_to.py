@@ -11,8 +11,8 @@ from harness import ROOT, native
 from harness.native import BFLOAT16, tensor, values
 from support import DTYPES, assert_close, assert_same, layouts, random_bits
 
+from interop._dispatch import general_route
 from interop._memory import aligned_copy
-from interop._run import general_route
 from xops import interop
 
 pytestmark = pytest.mark.filterwarnings("ignore:JAX holds this")

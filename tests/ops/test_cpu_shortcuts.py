@@ -7,7 +7,7 @@ from harness.native import BFLOAT16
 from support import assert_close, assert_same, gradients, random_bits
 
 import xops
-from interop import _host
+from interop import _cpu
 from interop._memory import ALIGNMENT, address_of, aligned_empty
 from xops import reference
 from xops._durations import gaussian, sums
@@ -130,6 +130,6 @@ def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
 
 
 def test_a_compile_option_that_xla_has_dropped_is_left_out(monkeypatch):
-    monkeypatch.setattr(_host, "_OPTIONS", {"xla_cpu_no_such_option": 1})
-    (result,) = _host.run_on_host(lambda x: (x + 1,), [np.arange(3)])
+    monkeypatch.setattr(_cpu, "_OPTIONS", {"xla_cpu_no_such_option": 1})
+    (result,) = _cpu.run_on_cpu(lambda x: (x + 1,), [np.arange(3)])
     assert result.tolist() == [1, 2, 3]

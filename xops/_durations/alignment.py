@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
-from interop._spelling import dtype_name
+from interop._extend import Array, Call, Op, Spec, Tensor, apply, dtype_name, entry_point, publish
 from xops import _checks
 from xops._durations import checks, kernels, repeats
 from xops._durations.runs import MOST_ROWS, Runs
@@ -42,9 +39,11 @@ def _plan(durations: Any, max_len: Any, dtype: str, check: Any) -> Call:
     durations = checks.durations_array(durations)
     length = checks.frame_count(durations, max_len, check)
     _shape(durations, length, np.dtype(dtype))
-    follows = (*range(durations.ndim - 1), None, None)
+    output_sharding = (*range(durations.ndim - 1), None, None)
     static = (length, np.dtype(dtype))
-    return Call(kernels.alignment, (checks.for_kernel(durations),), static, follows=follows)
+    return Call(
+        kernels.alignment, (checks.for_kernel(durations),), static, output_sharding=output_sharding
+    )
 
 
 def _results(durations: Any, max_len: Any, dtype: str, check: Any) -> list[Spec]:
@@ -69,7 +68,7 @@ ALIGNMENT = publish(
         _plan,
         _results,
         wrt=lambda *args: (),
-        host=_on_host,
-        sound=lambda results, *args: checks.soundness(args[0], args[-1]),
+        cpu=_on_host,
+        runtime_assert=lambda results, *args: checks.runtime_assert(args[0], args[-1]),
     )
 )

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._memory import is_float, is_inexact
-from interop._op import Array
-from interop._run import fetch, peek
+from interop._extend import Array, fetch, is_float, is_inexact, peek
 from xops import _checks
 from xops._durations import kernels
 from xops._durations.kernels import MOST_FRAMES
@@ -51,7 +49,7 @@ def resized(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def batch_follows(ndim: int, axis: int) -> tuple[int | None, ...]:
+def batch_sharding(ndim: int, axis: int) -> tuple[int | None, ...]:
     return resized(range(ndim), axis, None)
 
 
@@ -153,7 +151,9 @@ def for_kernel(durations: Array) -> Array:
     return durations
 
 
-def soundness(durations: Array, check: bool, fractional: bool = False) -> tuple[Any, str] | None:
+def runtime_assert(
+    durations: Array, check: bool, fractional: bool = False
+) -> tuple[Any, str] | None:
     if not check or _checks.is_concrete(durations):
         return None
     expected = "finite and not negative" if fractional else "whole numbers, and not negative"

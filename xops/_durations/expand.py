@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._memory import aligned_copy, is_float
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Spec,
+    Tensor,
+    aligned_copy,
+    apply,
+    entry_point,
+    is_float,
+    publish,
+)
 from xops import _checks
 from xops._durations import checks, kernels, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs
-from xops.export._standard_ops import portable
+from xops.export._standard_ops import decomposition
 
 
 @entry_point
@@ -38,7 +46,7 @@ def expand(
         durations: `(*batch, T)` integers or whole floats, none negative.
         max_len: The length to pad or cut to. By default the longest row's; required under jit.
         axis: The token axis. By default the one after the batch axes; -1 serves `(B, C, T)`.
-        pad_value: What follows a short row.
+        pad_value: What output_sharding a short row.
         return_lengths: Whether to return `(frames, lengths)`, with the lengths capped at `L`.
         check: If False, or if the durations are traced, fractions are cut and negatives are 0.
     """
@@ -70,7 +78,7 @@ def _plan(
         kernels.expand,
         (encodings, checks.for_kernel(durations), pad),
         (length, axis, bool(lengths)),
-        follows=checks.batch_follows(encodings.ndim, axis),
+        output_sharding=checks.batch_sharding(encodings.ndim, axis),
     )
 
 
@@ -85,11 +93,11 @@ def _results(
 
 def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int) -> list[Any]:
     batch = counts.ndim - 1
-    tokens = sizes.size_class(counts.shape[-1], sizes.OCTAVES, least=16)
+    tokens = sizes.bucket(counts.shape[-1], sizes.OCTAVES, least=16)
     return [
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens)),
-        *(sizes.size_class(length, least=16), axis, 0, False, False),
+        *(sizes.bucket(length, least=16), axis, 0, False, False),
     ]
 
 
@@ -143,9 +151,9 @@ EXPAND: Op = publish(
         wrt=lambda *args: (0, 4),
         linear=True,
         indices=(1,),
-        host=_on_host,
-        host_vjp=_host_gradient,
-        sound=lambda results, *args: checks.soundness(args[1], args[-1]),
-        portable=portable("expand"),
+        cpu=_on_host,
+        cpu_vjp=_host_gradient,
+        runtime_assert=lambda results, *args: checks.runtime_assert(args[1], args[-1]),
+        decomposition=decomposition("expand"),
     )
 )

@@ -7,10 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._host import run_on_host
-from interop._op import Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import Call, Op, Spec, Tensor, apply, entry_point, publish, run_on_cpu
 from xops import _checks
 from xops._durations import checks, padding, sizes
 from xops._durations import gaussian_kernels as kernels
@@ -78,9 +75,12 @@ def _plan(
     _refuse_oversize(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
-    follows = checks.batch_follows(encodings.ndim, axis)
+    output_sharding = checks.batch_sharding(encodings.ndim, axis)
     return Call(
-        kernels.expand, (encodings, durations, delta, mask), (length, axis), follows=follows
+        kernels.expand,
+        (encodings, durations, delta, mask),
+        (length, axis),
+        output_sharding=output_sharding,
     )
 
 
@@ -105,13 +105,13 @@ def _padded(
     length = checks.frame_count(durations, max_len, check, fractional=True, mask=mask)
     shape = _refuse_oversize(encodings, durations, axis, length)
     batch = durations.ndim - 1
-    tokens = sizes.size_class(durations.shape[-1], sizes.COARSE, least=32)
+    tokens = sizes.bucket(durations.shape[-1], sizes.COARSE, least=32)
     rows = padding.padded_shape(durations.shape, batch, batch, tokens)
     return [
         padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
         padding.pad(durations, rows),
         delta,
-        min(sizes.size_class(length, sizes.COARSE, least=64), checks.MOST_FRAMES),
+        min(sizes.bucket(length, sizes.COARSE, least=64), checks.MOST_FRAMES),
         axis,
         None if mask is None else padding.pad(mask, rows),
         False,
@@ -127,7 +127,7 @@ def _on_host(*args: Any) -> list[np.ndarray]:
     if not plain or nbytes < _IN_TURN_FROM or len(encodings) * length >= MOST_ROWS:
         return [padding.run_padded(GAUSSIAN, padded, shape)]
     arrays = (*_plan(*padded).arrays, np.array(shape[:2], np.int32))
-    (frames,) = run_on_host(kernels.expand_in_turn, arrays, (length,))
+    (frames,) = run_on_cpu(kernels.expand_in_turn, arrays, (length,))
     return [padding.crop(frames, (shape[0] * shape[1], *shape[2:])).reshape(shape)]
 
 
@@ -137,11 +137,11 @@ def _host_gradients(
     return padding.padded_gradients(GAUSSIAN, _padded(*args)[0], wanted, cotangents[0], args)
 
 
-def _sound(results: Any, *args: Any) -> tuple[Any, str] | None:
+def _runtime_assert(results: Any, *args: Any) -> tuple[Any, str] | None:
     durations, mask = args[1], args[5]
     if mask is not None and not _checks.is_concrete(durations):
         durations = jnp.where(jnp.asarray(mask, bool), durations, 0)
-    return checks.soundness(durations, args[-1], fractional=True)
+    return checks.runtime_assert(durations, args[-1], fractional=True)
 
 
 GAUSSIAN: Op = publish(
@@ -150,8 +150,8 @@ GAUSSIAN: Op = publish(
         _plan,
         _results,
         wrt=lambda *args: (0, 1, 2),
-        host=_on_host,
-        host_vjp=_host_gradients,
-        sound=_sound,
+        cpu=_on_host,
+        cpu_vjp=_host_gradients,
+        runtime_assert=_runtime_assert,
     )
 )

@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from interop._derivatives import VJP, vjp_arguments
-from interop._host import run_call
-from interop._memory import aligned_copy, aligned_empty, is_inexact
-from interop._op import Op, Spec
-from xops._durations.sizes import COARSE, SPARE, size_class
+from interop._extend import (
+    VJP,
+    Op,
+    Spec,
+    aligned_copy,
+    aligned_empty,
+    is_inexact,
+    run_call,
+    vjp_arguments,
+)
+from xops._durations.sizes import COARSE, SPARE, bucket
 
 # Below this, XLA copies an array in less time than it takes to align it.
 _SMALL = 1 << 16
@@ -18,8 +24,7 @@ _SMALL = 1 << 16
 def padded_shape(shape: Sequence[int], batch: int, axis: int, size: int) -> tuple[int, ...]:
     """`shape` with its batch axes rounded up, and `size` on `axis`."""
     return tuple(
-        size if a == axis else size_class(n, COARSE) if a < batch else n
-        for a, n in enumerate(shape)
+        size if a == axis else bucket(n, COARSE) if a < batch else n for a, n in enumerate(shape)
     )
 
 
@@ -63,6 +68,6 @@ def padded_gradients(
     cotangent: np.ndarray,
     args: Sequence[Any],
 ) -> list[np.ndarray]:
-    (shape,) = (spec.shape for spec in op.results(*padded) if is_inexact(spec.dtype))
+    (shape,) = (spec.shape for spec in op.abstract_eval(*padded) if is_inexact(spec.dtype))
     gradients = run_call(VJP.plan(*vjp_arguments(op, padded, wanted, [pad(cotangent, shape)])))
     return [crop(g, args[i].shape) for g, i in zip(gradients, wanted, strict=True)]

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
 from xops._durations import checks, kernels, padding, repeats, sizes, sums
 from xops._durations.runs import MOST_ROWS, Runs, cut
@@ -60,8 +58,8 @@ def _plan(*args: Any) -> Call:
     checks.frame_count(durations, frames.shape[axis], args[-1])
     checks.refuse_long(frames, durations, axis, durations.shape[-1])
     arrays = (frames, checks.for_kernel(durations), ignore)
-    follows = checks.batch_follows(frames.ndim, axis)
-    return Call(kernels.pool, arrays, (axis, mean), follows=follows)
+    output_sharding = checks.batch_sharding(frames.ndim, axis)
+    return Call(kernels.pool, arrays, (axis, mean), output_sharding=output_sharding)
 
 
 def _results(*args: Any) -> list[Spec]:
@@ -71,8 +69,8 @@ def _results(*args: Any) -> list[Spec]:
 
 def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -> list[Any]:
     batch, length = counts.ndim - 1, frames.shape[axis]
-    tokens = sizes.size_class(counts.shape[-1], sizes.OCTAVES, least=16)
-    shape = padding.padded_shape(frames.shape, batch, axis, sizes.size_class(length, least=16))
+    tokens = sizes.bucket(counts.shape[-1], sizes.OCTAVES, least=16)
+    shape = padding.padded_shape(frames.shape, batch, axis, sizes.bucket(length, least=16))
     counts = cut(counts, length)
     counts = padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens))
     return [padding.pad(frames, shape), counts, *args[2:-1], False]
@@ -122,9 +120,9 @@ POOL: Op = publish(
         _plan,
         _results,
         linear=True,
-        host=_on_host,
-        host_vjp=_host_gradient,
-        sound=lambda results, *args: checks.soundness(args[1], args[-1]),
+        cpu=_on_host,
+        cpu_vjp=_host_gradient,
+        runtime_assert=lambda results, *args: checks.runtime_assert(args[1], args[-1]),
     )
 )
 # Its gradient depends on the frames, which must then be kept.

@@ -5,7 +5,7 @@ In XLA on the CPU, the table for an (8, 50) batch alone takes as long as the who
 
 import numpy as np
 
-from interop._cache import bounded
+from interop._extend import bounded
 
 # Tables are int32, and a size class may be twice its size.
 MOST_ROWS = 1 << 29

@@ -4,14 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._host import run_on_host
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply, fetch, peek
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Spec,
+    Tensor,
+    apply,
+    entry_point,
+    fetch,
+    peek,
+    publish,
+    run_on_cpu,
+)
 from xops import _checks
 from xops._durations import checks, padding, sizes
 from xops._durations import rounding as kernels
-from xops.export._standard_ops import portable
+from xops.export._standard_ops import decomposition
 
 ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
 
@@ -106,8 +115,8 @@ def _plan(durations: Any, scale: Any, rounding: Any, minimum: Any, check: Any) -
         on_host = isinstance(durations, np.ndarray) and isinstance(scale, np.ndarray)
         if on_host or not peek(kernels.scales_cleanly, *arrays)[0]:
             _refuse_bad(*(_single(fetch(x)) for x in arrays[:2]))
-    follows = checks.batch_follows(durations.ndim, durations.ndim - 1)
-    return Call(kernels.scale, arrays, (rounding,), follows=follows)
+    output_sharding = checks.batch_sharding(durations.ndim, durations.ndim - 1)
+    return Call(kernels.scale, arrays, (rounding,), output_sharding=output_sharding)
 
 
 def _on_host(
@@ -120,17 +129,17 @@ def _on_host(
     if scale.ndim:
         scale = np.broadcast_to(_per_token(scale, durations), shape)
     if rounding == "cumulative":
-        tokens = sizes.size_class(shape[-1], sizes.OCTAVES, least=16)
+        tokens = sizes.bucket(shape[-1], sizes.OCTAVES, least=16)
         size = padding.padded_shape(shape, len(shape) - 1, len(shape) - 1, tokens)
         arrays = (padding.pad(durations, size), padding.pad(scale, size) if scale.ndim else scale)
-        return [padding.crop(run_on_host(kernels.scale, (*arrays, minimum), (rounding,))[0], shape)]
-    size = (sizes.size_class(durations.size, sizes.OCTAVES, least=256),)
+        return [padding.crop(run_on_cpu(kernels.scale, (*arrays, minimum), (rounding,))[0], shape)]
+    size = (sizes.bucket(durations.size, sizes.OCTAVES, least=256),)
     flat = padding.pad(durations.ravel(), size)
     scale = padding.pad(scale.ravel(), size) if scale.ndim else scale
-    return run_on_host(kernels.scale, (flat, scale, minimum), (rounding,), shape)
+    return run_on_cpu(kernels.scale, (flat, scale, minimum), (rounding,), shape)
 
 
-def _sound(results: Any, *args: Any) -> tuple[Any, str] | None:
+def _runtime_assert(results: Any, *args: Any) -> tuple[Any, str] | None:
     if not args[-1]:
         return None
     (fine,) = kernels.scales_cleanly(*_read(*args[:-1]))
@@ -144,8 +153,8 @@ SCALE = publish(
         lambda *args: [Spec(_read(*args[:-1])[0].shape, _checks.INT64)],
         wrt=lambda *args: (),
         indices=(0,),
-        host=_on_host,
-        sound=_sound,
-        portable=portable("scale_durations"),
+        cpu=_on_host,
+        runtime_assert=_runtime_assert,
+        decomposition=decomposition("scale_durations"),
     )
 )

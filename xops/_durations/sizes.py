@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from interop._cache import bounded
-from interop._memory import aligned_copy
+from interop._extend import aligned_copy, bounded
 
 # The classes between two powers of two, in sixteenths of the lower.
 FINEST = (18, 20, 22, 24, 26, 28, 30, 32)
@@ -18,7 +17,7 @@ _LARGE = 16 << 20
 
 
 @bounded(4096)
-def size_class(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
+def bucket(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
     if size <= least:
         return least
     lower = 1 << ((size - 1).bit_length() - 1)
@@ -28,10 +27,10 @@ def size_class(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
     return lower * step // 16
 
 
-def result_class(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
+def result_bucket(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
     """The class of a result of `size` rows. Narrow rows make at least `least`."""
     steps = FINEST if size * bytes_each >= _LARGE else steps
-    return size_class(size, steps, least if least * bytes_each <= SPARE else 1)
+    return bucket(size, steps, least if least * bytes_each <= SPARE else 1)
 
 
 def windows(
@@ -42,5 +41,5 @@ def windows(
     They have at least `shared` rows in common.
     """
     flat = (x if x.flags.c_contiguous else aligned_copy(x)).reshape(rows, -1)
-    size = size_class((rows + shared + 1) // 2, steps)
+    size = bucket((rows + shared + 1) // 2, steps)
     return flat[:size], flat[-size:]

@@ -4,11 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from interop._host import Tuning, program_for, run_on_host
-from interop._memory import ALIGNMENT, address_of, aligned_copy, aligned_empty, array_at
+from interop._extend import (
+    ALIGNMENT,
+    Tuning,
+    address_of,
+    aligned_copy,
+    aligned_empty,
+    array_at,
+    program_for,
+    run_on_cpu,
+)
 from xops._durations import row_sums as kernels
 from xops._durations.runs import Runs
-from xops._durations.sizes import COARSE, OCTAVES, result_class, size_class, windows
+from xops._durations.sizes import COARSE, OCTAVES, bucket, result_bucket, windows
 from xops._kernels import is_narrow_float
 
 # A scatter keeps to one thread, and copies input that is unaligned or must be widened. On 70 MB of
@@ -48,7 +56,7 @@ def _by_scatter(
     x: np.ndarray, runs: Runs, ignore: np.ndarray | None, mean: bool, shape: Sequence[int]
 ) -> np.ndarray:
     first, last = windows(x, runs.frames, COARSE)
-    window, size = len(first), result_class(runs.counts.size, first[0].nbytes, OCTAVES, 16)
+    window, size = len(first), result_bucket(runs.counts.size, first[0].nbytes, OCTAVES, 16)
     tokens = runs.per_frame(runs.labels(), 2 * window).reshape(2, window)
     # The last window ends with the last frame. What it shares with the first is added once.
     tokens[1] = np.roll(tokens[1], 2 * window - runs.frames)
@@ -57,7 +65,7 @@ def _by_scatter(
         counts = np.zeros(size, np.int32)
         counts[: runs.counts.size] = runs.counts.ravel()
     arrays = (first, last, tokens, counts, ignore)
-    return run_on_host(kernels.by_scatter, arrays, (size, mean), shape)[0]
+    return run_on_cpu(kernels.by_scatter, arrays, (size, mean), shape)[0]
 
 
 def _in_place(window: np.ndarray) -> tuple[np.ndarray, int]:
@@ -91,10 +99,10 @@ def _by_pieces(
     # One shared row is enough, since the narrowest has as many elements as the deepest piece.
     first, last = windows(bits, runs.frames, shared=across)
     (window, width), counts = first.shape, runs.counts
-    size = size_class(counts.size, COARSE)
+    size = bucket(counts.size, COARSE)
     # About twice the mean duration, judged from the size classes so as to add no programs.
     depth = min(3 * window // size + 1, _DEEPEST)
-    depth, step = (size_class(depth, OCTAVES), 1) if across else (depth, width)
+    depth, step = (bucket(depth, OCTAVES), 1) if across else (depth, width)
     examples = np.arange(runs.rows)[:, None] * (runs.length * width)
     spans = np.zeros((2, size), np.int32)
     spans[:, : counts.size] = (

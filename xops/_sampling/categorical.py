@@ -6,11 +6,19 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._cache import remembered
-from interop._host import constant, program_for
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Spec,
+    Tensor,
+    apply,
+    constant,
+    entry_point,
+    program_for,
+    publish,
+    remembered,
+)
 from xops import _checks
 from xops._sampling import sample as kernels
 from xops._sampling import seeds, verdicts
@@ -161,7 +169,7 @@ def _on_host(x: Any, seed: Any, key: Any, step: Any, *rest: Any) -> list[np.ndar
     return remembered(_prepare, x, (x.shape, x.dtype, seed.shape, step.shape), *rest)(x, seed, step)
 
 
-def _sound(results: Any, *args: Any) -> tuple[Any, str] | None:
+def _runtime_assert(results: Any, *args: Any) -> tuple[Any, str] | None:
     complaint = "A row has NaN, +inf, a negative weight, no mass, too few classes or a bad option."
     return ((results[0] >= 0).all(), complaint) if args[7] else None
 
@@ -173,7 +181,7 @@ DRAW = publish(
         _results,
         wrt=lambda *args: (),
         indices=(0,),
-        host=_on_host,
-        sound=_sound,
+        cpu=_on_host,
+        runtime_assert=_runtime_assert,
     )
 )

@@ -4,11 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._host import run_call
-from interop._memory import is_float
-from interop._op import Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import Call, Op, Spec, Tensor, apply, entry_point, is_float, publish, run_call
 from xops import _checks
 from xops._sampling import distribution as kernels
 from xops._sampling.options import read_data, read_options
@@ -57,8 +53,8 @@ def in_normal_range(probs: np.ndarray) -> np.ndarray:
 def _plan_filter(logits: Any, *given: Any) -> Call:
     logits = read_data(logits, probs=False)
     options, data = read_options(logits, False, given, check=True)
-    follows = tuple(range(logits.ndim))
-    return Call(kernels.filter_logits, (logits, *options), (data,), follows=follows)
+    output_sharding = tuple(range(logits.ndim))
+    return Call(kernels.filter_logits, (logits, *options), (data,), output_sharding=output_sharding)
 
 
 def _filtered(logits: Any, *given: Any) -> list[Spec]:
@@ -69,8 +65,8 @@ def _filtered(logits: Any, *given: Any) -> list[Spec]:
 def _plan_logprobs(x: Any, samples: Any, probs: bool, *given: Any) -> Call:
     x = read_data(x, probs)
     options, data = read_options(x, probs, given, check=False)
-    follows = (*range(x.ndim - 1), None)
-    return Call(kernels.logprobs, (x, samples, *options), (data,), follows=follows)
+    output_sharding = (*range(x.ndim - 1), None)
+    return Call(kernels.logprobs, (x, samples, *options), (data,), output_sharding=output_sharding)
 
 
 def _logprobs(x: Any, samples: Any, probs: bool, *given: Any) -> list[Spec]:
@@ -84,5 +80,5 @@ def _logprobs_on_host(x: Any, samples: Any, probs: bool, *given: Any) -> list[np
 
 FILTER = publish(Op("filter_logits", _plan_filter, _filtered, wrt=lambda *args: (0, 1)))
 LOGPROBS = publish(
-    Op("logprobs", _plan_logprobs, _logprobs, wrt=lambda *args: (0, 3), host=_logprobs_on_host)
+    Op("logprobs", _plan_logprobs, _logprobs, wrt=lambda *args: (0, 3), cpu=_logprobs_on_host)
 )

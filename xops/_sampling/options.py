@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._memory import is_float
-from interop._op import Array
-from interop._run import fetch
+from interop._extend import Array, fetch, is_float
 from xops import _checks
 from xops._sampling.batching import Options
 from xops._sampling.filters import Input

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from interop._op import Array, Tensor
-from interop._run import fresh_key, is_key
+from interop._extend import Array, Tensor, fresh_key, is_key
 from xops import _checks
 from xops._sampling.options import per_row
 

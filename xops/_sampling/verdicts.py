@@ -7,8 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from interop._op import Array
-from interop._run import fetch, peek
+from interop._extend import Array, fetch, peek
 from xops import _checks
 from xops._sampling import sample as kernels
 from xops._sampling.batching import Options

@@ -6,10 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._memory import address_of, aligned_copy, array_at, extent
-from interop._op import Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import (
+    Call,
+    Op,
+    Spec,
+    Tensor,
+    address_of,
+    aligned_copy,
+    apply,
+    array_at,
+    entry_point,
+    extent,
+    publish,
+)
 from xops import _checks
 from xops._slicing import bounds, host, kernels, views
 
@@ -81,7 +90,7 @@ def _plan(x: Any, *pattern: Any) -> Call:
         raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
     _checks.refuse_oversize(shape, x.dtype.itemsize, x, host.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
-    return Call(kernels.strided, (x, low), (shape, strides), follows=(None,) * len(shape))
+    return Call(kernels.strided, (x, low), (shape, strides), output_sharding=(None,) * len(shape))
 
 
 def _results(x: Any, *pattern: Any) -> list[Spec]:
@@ -100,4 +109,4 @@ def _on_host(x: Any, *pattern: Any) -> list[np.ndarray] | None:
     return host.copy_part(_pattern_of, x if x.flags.c_contiguous else aligned_copy(x), *pattern)
 
 
-AS_STRIDED = publish(Op("as_strided", _plan, _results, linear=True, host=_on_host))
+AS_STRIDED = publish(Op("as_strided", _plan, _results, linear=True, cpu=_on_host))

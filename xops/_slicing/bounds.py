@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._op import Spec
-from interop._run import host_value
+from interop._extend import Spec, host_value
 from xops._checks import axis_of, integer, is_concrete
 
 Bounds = tuple[Any, Any, Any]

@@ -5,10 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._cache import remembered
-from interop._host import Program, Tuning, constant, program_for
-from interop._memory import ALIGNMENT, address_of, array_at, extent
-from interop._op import Spec
+from interop._extend import (
+    ALIGNMENT,
+    Program,
+    Spec,
+    Tuning,
+    address_of,
+    array_at,
+    constant,
+    extent,
+    program_for,
+    remembered,
+)
 from xops._checks import as_array, refuse_oversize
 from xops._slicing import kernels
 from xops._slicing.bounds import offsets

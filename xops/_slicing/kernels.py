@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from interop._memory import may_overlap
+from interop._extend import may_overlap
 from xops._kernels import exactly, index_dtype, is_narrow_float
 
 

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from interop._adapters.marks import entry_point
-from interop._op import Array, Call, Op, Spec, Tensor, publish
-from interop._run import apply
+from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
 from xops._slicing import bounds, host, kernels, views
-from xops.export._standard_ops import portable
+from xops.export._standard_ops import decomposition
 
 _ALL = slice(None)
 
@@ -77,8 +75,13 @@ def _plan_slice(x: Any, *given: Any) -> Call:
             steps.append((axis, size, stride))
     sliced = [axis for axis, _, _ in steps]
     largest = max((x.shape[axis] for axis in sliced), default=0)
-    follows = tuple(None if axis in sliced else axis for axis in range(x.ndim))
-    return Call(kernels.cut, (x, bounds.offsets(lows, largest)), (tuple(steps),), follows=follows)
+    output_sharding = tuple(None if axis in sliced else axis for axis in range(x.ndim))
+    return Call(
+        kernels.cut,
+        (x, bounds.offsets(lows, largest)),
+        (tuple(steps),),
+        output_sharding=output_sharding,
+    )
 
 
 def _sliced(x: Any, *given: Any) -> list[Spec]:
@@ -106,8 +109,8 @@ def _plan_select(x: Any, dim: Any, index: Any) -> Call:
     checked = type(index) is type(x.shape[axis]) is int
     if type(index) is int:
         index = bounds.offsets(index, x.shape[axis])
-    follows = tuple(a for a in range(x.ndim) if a != axis)
-    return Call(kernels.pick, (x, index), (axis, checked), follows=follows)
+    output_sharding = tuple(a for a in range(x.ndim) if a != axis)
+    return Call(kernels.pick, (x, index), (axis, checked), output_sharding=output_sharding)
 
 
 def _selected(x: Any, dim: Any, index: Any) -> list[Spec]:
@@ -120,7 +123,7 @@ def _entry_of(x: np.ndarray, dim: Any, index: Any) -> np.ndarray:
     return x[(*[_ALL] * axis, index, ...)]
 
 
-def _index_is_sound(results: Any, x: Any, dim: Any, index: Any) -> tuple[Any, str]:
+def _assert_index(results: Any, x: Any, dim: Any, index: Any) -> tuple[Any, str]:
     x, axis, index = _read_select(x, dim, index)
     inside = True if type(index) is int else kernels.in_range(index, x.shape[axis])[1]
     return inside, "select's index is out of range."
@@ -132,8 +135,8 @@ STRIDED_SLICE = publish(
         _plan_slice,
         _sliced,
         linear=True,
-        host=functools.partial(host.copy_part, _slice_of),
-        portable=portable("strided_slice"),
+        cpu=functools.partial(host.copy_part, _slice_of),
+        decomposition=decomposition("strided_slice"),
     )
 )
 SELECT = publish(
@@ -142,8 +145,8 @@ SELECT = publish(
         _plan_select,
         _selected,
         linear=True,
-        host=functools.partial(host.copy_part, _entry_of),
-        sound=_index_is_sound,
-        portable=portable("select"),
+        cpu=functools.partial(host.copy_part, _entry_of),
+        runtime_assert=_assert_index,
+        decomposition=decomposition("select"),
     )
 )

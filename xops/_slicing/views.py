@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from interop._cache import bounded
-from interop._frameworks import Adapter, adapter_of
-from interop._op import Tensor
-from interop._spelling import read_copy
+from interop._extend import Adapter, Tensor, adapter_of, bounded, read_copy
 from xops._slicing import bounds
 
 NO_MEMORY = "a list has no memory to share"

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._spelling import dtype_name
+from interop._extend import dtype_name
 from xops.export._spec import SliceSpec
 
 # The oldest with Reshape's `allowzero`, so that most runtimes can load it.

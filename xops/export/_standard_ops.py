@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def portable(name: str) -> Callable[..., tuple[Any, ...]]:
+def decomposition(name: str) -> Callable[..., tuple[Any, ...]]:
     def call(*args: Any) -> tuple[Any, ...]:
         from xops.export import _torch_onnx
 

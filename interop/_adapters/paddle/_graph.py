@@ -10,10 +10,10 @@ from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 from interop._adapters.paddle._tensors import NAME, PADDLE_DTYPE, is_symbolic, spec
 from interop._derivatives import VJP, vjp_arguments
+from interop._dispatch import run
 from interop._frameworks import adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
-from interop._run import run
 from interop._template import Template, describe_arguments
 
 # Paddle tells operators apart by a hash of their constants, in which -1 and -2 collide.
@@ -23,7 +23,7 @@ _one_at_a_time = threading.RLock()
 
 def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
     template = Template(args, is_symbolic)
-    results = op.results(*describe_arguments(args, is_symbolic))
+    results = op.abstract_eval(*describe_arguments(args, is_symbolic))
     metas = [
         paddle.static.MetaTensor(
             shape=[-1 if n is None else n for n in r.shape], dtype=PADDLE_DTYPE[r.dtype]
@@ -68,7 +68,9 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return _without_gradients(_operator(op, args))
     template, ctx = Template(args, is_symbolic), StaticPyLayerContext()
     places = template.fill(itertools.count())
-    inexact = [is_inexact(r.dtype) for r in op.results(*describe_arguments(args, is_symbolic))]
+    inexact = [
+        is_inexact(r.dtype) for r in op.abstract_eval(*describe_arguments(args, is_symbolic))
+    ]
 
     def forward(*values: Any) -> Any:
         results = _operator(op, template.fill(values))

@@ -8,10 +8,10 @@ import paddle
 from interop._adapters.paddle import _graph
 from interop._adapters.paddle._tensors import NAME, convert, device, spec
 from interop._derivatives import VJP, vjp_arguments
+from interop._dispatch import run, snapshot
 from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
-from interop._run import run, snapshot
 
 
 def _untranslated(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,12 +7,12 @@ import jax
 import tensorflow as tf
 from jax.experimental import jax2tf
 
-from interop import _process
+from interop import _runtime
 from interop._adapters.tensorflow._tensors import NAME, TF_DTYPE, spec
-from interop._device import run_traced
+from interop._dispatch import run
 from interop._frameworks import adapter_named
+from interop._jit import run_traced
 from interop._op import Op, Spec
-from interop._run import run
 from interop._template import Template, describe_arguments
 
 
@@ -59,7 +59,7 @@ def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[
     def traced(*arrays: Any) -> tuple[Any, Any]:
         args = template.fill(arrays)
         results = run_traced(op.plan(*args))
-        check = None if op.sound is None else op.sound(results, *args)
+        check = None if op.runtime_assert is None else op.runtime_assert(results, *args)
         complaints.extend(check[1:] if check else ())
         return results, check[:1] if check else ()
 
@@ -83,9 +83,9 @@ def _in_python(op: Op, template: Template, specs: Sequence[Spec]) -> Sequence[An
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     template = Template(args, _in_graph)
-    specs = op.results(*describe_arguments(args, _in_graph))
+    specs = op.abstract_eval(*describe_arguments(args, _in_graph))
     fixed = all(tensor.shape.is_fully_defined() for tensor in template.tensors)
-    _process.start()
+    _runtime.start()
     with jax.enable_x64(op.x64):
         shapes = None if fixed else _symbolic_shapes(op, template)
         if shapes or (fixed and all(None not in result.shape for result in specs)):

@@ -8,11 +8,11 @@ import tensorflow as tf
 from interop._adapters.tensorflow import _graph
 from interop._adapters.tensorflow._tensors import NAME, dense, owns, spec
 from interop._derivatives import VJP, vjp_arguments
+from interop._dispatch import run, snapshot
 from interop._frameworks import PLAIN, adapter_named
 from interop._lists import map_listed
 from interop._memory import is_inexact
 from interop._op import Op
-from interop._run import run, snapshot
 
 try:
     from tensorflow.python.eager.record import could_possibly_record as _may_record

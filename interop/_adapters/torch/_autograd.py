@@ -7,8 +7,8 @@ import torch
 
 from interop._adapters.torch import _graph, _saved
 from interop._derivatives import JVP, jvp_arguments
+from interop._dispatch import apply, snapshot
 from interop._op import Op
-from interop._run import apply, snapshot
 
 
 class _Recorded(torch.autograd.Function):

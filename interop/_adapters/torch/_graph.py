@@ -8,9 +8,9 @@ import torch
 from interop._adapters.torch import _saved
 from interop._adapters.torch._recipe import decode, encode
 from interop._adapters.torch._tensors import NAME, TORCH_DTYPE, spec
+from interop._dispatch import run
 from interop._frameworks import adapter_named
 from interop._op import Op
-from interop._run import run
 
 _mode_count = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
@@ -44,7 +44,7 @@ def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[to
             [torch.library.get_ctx().new_dynamic_size() if n is None else n for n in result.shape],
             dtype=TORCH_DTYPE[result.dtype],
         )
-        for result in op.results(*args)
+        for result in op.abstract_eval(*args)
     ]
 
 

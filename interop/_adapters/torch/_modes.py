@@ -17,12 +17,12 @@ _in_transform = torch._C._are_functorch_transforms_active
 def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
     captured = _graph.is_capturing()
     if captured and torch.onnx.is_in_onnx_export():
-        if op.portable is None:
+        if op.decomposition is None:
             raise NotImplementedError(
                 f"{op.name} has no form in standard ONNX operators. Keep it outside the exported "
                 "module."
             )
-        return op.portable(*args)
+        return op.decomposition(*args)
     # A bare custom op would give zeros under forward-mode differentiation.
     if _in_transform() or forward_ad._current_level >= 0:
         return _autograd.record(op, args)

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from interop._cache import bounded
+from interop._dispatch import host_value
 from interop._frameworks import adapter_of
 from interop._lists import refuse_listed
 from interop._memory import DTYPES
 from interop._op import Op, Spec, published
-from interop._run import host_value
 
 VERSION = 1
 

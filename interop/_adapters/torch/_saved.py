@@ -7,8 +7,8 @@ import torch
 
 from interop._adapters.torch._tensors import spec
 from interop._derivatives import VJP, vjp_arguments
+from interop._dispatch import apply
 from interop._op import Op
-from interop._run import apply
 
 
 def _is_inexact(x: object) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from interop import _pool, _private_jax, _process
+from interop import _pool, _private_jax, _runtime
 from interop._cache import bounded
-from interop._device import (
+from interop._jit import (
     MOST_PROGRAMS,
     apart_from_caller,
     raise_if_out_of_memory,
@@ -81,7 +81,7 @@ class Program:
         x64: bool,
         tuning: Tuning,
     ) -> None:
-        _process.start()
+        _runtime.start()
         device = _private_jax.host_device()
         sharding = jax.sharding.make_single_device_sharding(device)
         specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
@@ -122,8 +122,8 @@ class Program:
         dtype: np.dtype | None = None,
     ) -> list[np.ndarray]:
         """The results; the first one's leading bytes are read as `shape` and `dtype` if given."""
-        if _process.forked:
-            _process.refuse_if_forked()
+        if _runtime.forked:
+            _runtime.refuse_if_forked()
         if self._has_large_input:
             arrays = list(map(_shareable, arrays))
         if self._reuses:
@@ -191,7 +191,7 @@ def program_for(
     return program(kernel, static, signature, x64, tuning)
 
 
-def run_on_host(
+def run_on_cpu(
     kernel: Kernel,
     arrays: Sequence[np.ndarray | None],
     static: tuple[Hashable, ...] = (),

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from interop._device import run_on_device
+from interop._cpu import run_call
 from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of
-from interop._host import run_call
+from interop._jit import run_on_device
 from interop._lists import is_traced, map_listed, refuse_listed
 from interop._op import Array, Call, Op, Tensor
 
@@ -71,7 +71,7 @@ def snapshot(arg: Any) -> Any:
 
 def compute_on_host(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
     arrays = [arg if type(arg) in PLAIN else host_value(arg) for arg in args]
-    results = None if op.host is None else op.host(*arrays)
+    results = None if op.cpu is None else op.cpu(*arrays)
     return run_call(op.plan(*arrays), op.x64) if results is None else results
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from interop import _process
+from interop import _runtime
 from interop._cache import bounded
 from interop._mesh import on_mesh
 from interop._op import Call
@@ -41,14 +41,14 @@ def apart_from_caller(x64: bool) -> Iterator[None]:
 def jitted(
     kernel: Callable[..., Any],
     static: tuple[Hashable, ...],
-    follows: tuple[int | None, ...] | None,
+    output_sharding: tuple[int | None, ...] | None,
     shapes: Hashable,
 ) -> Callable[..., Any]:
     """One jitted function for each of `shapes`, so that dropping it frees its program."""
 
     def xops_kernel(*arrays: Any) -> Any:
         with usual_promotion():
-            return on_mesh(lambda *given: kernel(*given, *static), arrays, follows)
+            return on_mesh(lambda *given: kernel(*given, *static), arrays, output_sharding)
 
     return jax.jit(xops_kernel)
 
@@ -69,12 +69,12 @@ def run_traced(call: Call) -> tuple[Any, ...]:
         for array in call.arrays:
             _refuse_narrowing(array)
     shapes = tuple([None if a is None else a.shape for a in call.arrays])
-    return jitted(call.kernel, call.static, call.follows, shapes)(*call.arrays)
+    return jitted(call.kernel, call.static, call.output_sharding, shapes)(*call.arrays)
 
 
 def run_on_device(call: Call, x64: bool = True) -> tuple[Any, ...]:
     """Starts `call` on concrete arrays now, also inside a caller's trace, and does not wait."""
-    _process.refuse_if_forked()
+    _runtime.refuse_if_forked()
     try:
         with apart_from_caller(x64):
             results = run_traced(call)
