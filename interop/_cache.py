@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
-from interop import _pool
+from interop import _pool, _streams
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -15,11 +15,11 @@ _LONGEST_KEY = 4096
 _caches: list[Any] = []
 
 
-def bounded(size: int) -> Callable[[F], F]:
+def bounded(size: int, typed: bool = False) -> Callable[[F], F]:
     """Remembers a function's last `size` answers, until `clear_cache`."""
 
     def decorate(fn: F) -> F:
-        _caches.append(functools.lru_cache(size)(fn))
+        _caches.append(functools.lru_cache(size, typed)(fn))
         return cast(F, _caches[-1])
 
     return decorate
@@ -30,26 +30,25 @@ def _slot(key: Hashable) -> list[Any]:
     return []
 
 
-def remembered(make: Callable[..., T], data: Any, layout: Hashable, *args: Any) -> T:
-    """`make(data, layout, *args)`, remembered by `layout` and the exact `args`.
-
-    `make` may use no more of `data` than `layout` says, and must not keep it.
+def remembered(make: Callable[..., T], signature: Hashable, *args: Any) -> T:
+    """`make(signature, *args)`, remembered by `signature` and the exact `args`.
 
     Checking and planning a small call take longer than its kernel. The pickle is only a key: it
     is quick to make, tells 1 from 1.0 and True, and takes lists.
     """
     try:
         key = pickle.dumps(args)
-    except Exception:  # Whatever cannot be pickled is for `make` to refuse.
-        return make(data, layout, *args)
-    slot = _slot((make, layout, key)) if len(key) < _LONGEST_KEY else []
+    except Exception:  # Whatever cannot be pickled is for `make` to read, or to refuse.
+        return make(signature, *args)
+    slot = _slot((make, signature, key)) if len(key) < _LONGEST_KEY else []
     if not slot:
-        slot.append(make(data, layout, *args))
+        slot.append(make(signature, *args))
     return slot[0]
 
 
 def clear_cache() -> None:
-    """Frees xops's compiled programs, plans and idle result buffers. Results stay valid."""
+    """Frees xops's compiled programs, plans and the memory that it holds. Results stay valid."""
+    _streams.release(wait=True)
     for cache in _caches:
         cache.cache_clear()
     # Compiled programs sit in reference cycles.

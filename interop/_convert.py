@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from interop._dispatch import is_general
-from interop._frameworks import Adapter, adapter_named
+from interop import _cpu
+from interop._dispatch import choose_path
+from interop._frameworks import Adapter, adapter_named, adapter_of
 from interop._memory import (
     KNOWN,
     WIDE,
@@ -17,9 +18,9 @@ from interop._memory import (
     unsupported_dtype,
     writable_alias,
 )
-from interop._nests import map_tensors
 from interop._op import Tensor
 from interop._spelling import read_copy, read_device, read_float_type
+from interop._trees import map_leaves
 
 
 def to(
@@ -49,8 +50,12 @@ def to(
     float_type = None if dtype is None else read_float_type(dtype)
     sharing = read_copy(copy)
     narrowed = set()
+    shares_host = choose_path("cpu") is _cpu.run
 
-    def move(source: Adapter, x: Tensor) -> Tensor:
+    def move(x: Any) -> Any:
+        source = adapter_of(x)
+        if source is None:
+            return x
         target = named or source
         start, have = source.device(x), source.spec(x).dtype
         if device is not None:
@@ -66,11 +71,11 @@ def to(
             return source.convert(x, goal, want, bool(sharing))
         if have not in KNOWN:
             raise unsupported_dtype(have)
-        if "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and not is_general()):
+        if "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and shares_host):
             return _through_host(source, x, target, goal, want, sharing)
         return _through_dlpack(source, x, target, goal, want, sharing)
 
-    moved = map_tensors(move, tree)
+    moved = map_leaves(move, tree)
     if narrowed and not jax.enable_x64.value:
         warnings.warn(
             f"JAX holds this {' and '.join(sorted(narrowed))} data whole, but narrows it to 32 "

@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from interop._memory import is_inexact
-from interop._op import Array, Call, Op, Spec, publish
+from interop._op import Array, Call, Kernel, Op, Spec, publish
 
 Positions = tuple[int, ...]
 
@@ -29,13 +28,23 @@ def jvp_arguments(
     return (*tangents, *args, op, tuple(wanted), len(tangents))
 
 
-def _unpack(packed: Sequence[Any]) -> tuple[Op, Sequence[Any], Positions, Sequence[Array]]:
+class Derivative(NamedTuple):
+    """The arguments of `VJP` and `JVP`."""
+
+    vectors: Sequence[Array]
+    values: Sequence[Any]
+    """The arguments of `op`."""
+    op: Op
+    wanted: Positions
+
+
+def _unpack(*packed: Any) -> Derivative:
     op, wanted, count = packed[-3:]
-    return op, packed[count:-3], wanted, packed[:count]
+    return Derivative(packed[:count], packed[count:-3], op, wanted)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Derivative:
+class _Kernel:
     """The kernel of a derivative. It takes the vectors, then the arrays of the original call."""
 
     apply: Callable[..., tuple[Any, ...]]
@@ -76,38 +85,64 @@ def _push_forward(fn: Callable[..., Any], primals: Any, tangents: Any) -> tuple[
     return jax.jvp(fn, primals, tangents)[1]
 
 
-def _plan(apply: Callable[..., tuple[Any, ...]], packed: Sequence[Any]) -> Call:
-    op, args, wanted, vectors = _unpack(packed)
-    call = op.plan(*args)
-    slot_of = {id(array): slot for slot, array in enumerate(call.arrays)}
-    slots = tuple(slot_of[id(args[position])] for position in wanted)
+def _derive(
+    apply: Callable[..., tuple[Any, ...]],
+    call: Call,
+    slots: Positions,
+    vectors: Sequence[Array],
+    x64: bool,
+) -> Call:
     unsaved = tuple(a if isinstance(a, Spec) else None for a in call.arrays)
     arrays = tuple(None if isinstance(a, Spec) else a for a in call.arrays)
-    kernel = _Derivative(apply, call.kernel, call.static, unsaved, slots, op.x64)
-    return Call(kernel, (*vectors, *arrays))
+
+    def derived(kernel: Kernel) -> Kernel:
+        return _Kernel(apply, kernel, call.static, unsaved, slots, x64)
+
+    deterministic = derived(call.deterministic) if call.deterministic else None
+    return Call(derived(call.kernel), (*vectors, *arrays), deterministic=deterministic)
 
 
-def _wrt(*packed: Any) -> Positions:
-    op, args, _, vectors = _unpack(packed)
-    return (*range(len(vectors)), *(len(vectors) + position for position in op.wrt(*args)))
+def pull_back(call: Call, slots: Positions, cotangents: Sequence[Array]) -> Call:
+    """The gradients of the arrays of `call` at `slots`. Its own begin with the cotangents."""
+    return _derive(_pull_back, call, slots, cotangents, x64=True)
 
 
-def _gradient_specs(*packed: Any) -> list[Spec]:
-    _, args, wanted, _ = _unpack(packed)
-    return [args[position] for position in wanted]
+def _plan(apply: Callable[..., tuple[Any, ...]], args: Derivative) -> Call:
+    op, positions = args.op, args.op.differentiable(args.values)
+    call = op.plan(op.arguments(*args.values))
+    return _derive(apply, call, tuple(map(positions.index, args.wanted)), args.vectors, op.x64)
 
 
-def _tangent_specs(*packed: Any) -> list[Spec]:
-    op, args, _, _ = _unpack(packed)
-    return [spec for spec in op.abstract_eval(*args) if is_inexact(spec.dtype)]
+def _wrt(args: Derivative) -> Positions:
+    count = len(args.vectors)
+    return (*range(count), *(count + i for i in args.op.differentiable(args.values)))
 
 
-def _host_gradients(*packed: Any) -> Sequence[np.ndarray] | None:
-    op, args, wanted, cotangents = _unpack(packed)
-    return None if op.cpu_vjp is None else op.cpu_vjp(wanted, cotangents, *args)
+def _by_hook(hook: Callable[..., Any] | None, args: Derivative) -> Any:
+    if hook is None:
+        return None
+    arguments = args.op.arguments
+    names = [arguments._fields[position] for position in args.wanted]
+    return hook(arguments(*args.values), names, args.vectors)
 
 
 VJP = publish(
-    Op("vjp", lambda *p: _plan(_pull_back, p), _gradient_specs, _wrt, cpu=_host_gradients)
+    Op(
+        "vjp",
+        _unpack,
+        lambda args: _plan(_pull_back, args),
+        lambda args: [args.values[position] for position in args.wanted],
+        _wrt,
+        eager=lambda args: _by_hook(args.op.eager_vjp, args),
+        cpu=lambda args: _by_hook(args.op.cpu_vjp, args),
+    )
 )
-JVP = publish(Op("jvp", lambda *p: _plan(_push_forward, p), _tangent_specs, _wrt))
+JVP = publish(
+    Op(
+        "jvp",
+        _unpack,
+        lambda args: _plan(_push_forward, args),
+        lambda args: [s for s in args.op.result_specs(args.values) if is_inexact(s.dtype)],
+        _wrt,
+    )
+)

@@ -2,65 +2,68 @@
 
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
-from interop._cpu import Program, Tuning, constant, program_for, run_call, run_on_cpu
-from interop._derivatives import VJP, vjp_arguments
-from interop._dispatch import apply, fetch, fresh_key, host_value, is_key, peek, snapshot
-from interop._frameworks import Adapter, adapter_of
+from interop._cpu import run_on_cpu
+from interop._derivatives import pull_back
+from interop._dispatch import apply, fresh_key, is_recorded
+from interop._frameworks import NOT_CONTIGUOUS, Adapter, adapter_of
 from interop._memory import (
     ALIGNMENT,
     KNOWN,
-    address_of,
     aligned_copy,
     aligned_empty,
-    array_at,
     extent,
     is_float,
     is_inexact,
     may_overlap,
+    row_major_strides,
 )
-from interop._op import Array, Call, Op, Spec, Tensor, publish
+from interop._op import Array, Buffer, Call, Kernel, Op, Shape, Spec, Tensor, Tuning, publish
 from interop._runtime import memory_beside
 from interop._spelling import dtype_name, read_copy
+from interop._trees import fetch, is_key, leaves, snapshot
+from interop._windows import is_row_major, memory_at, placement, row_windows
 
 __all__ = [
     "ALIGNMENT",
     "KNOWN",
-    "VJP",
+    "NOT_CONTIGUOUS",
     "Adapter",
     "Array",
+    "Buffer",
     "Call",
+    "Kernel",
     "Op",
-    "Program",
+    "Shape",
     "Spec",
     "Tensor",
     "Tuning",
     "adapter_of",
-    "address_of",
     "aligned_copy",
     "aligned_empty",
     "apply",
-    "array_at",
     "bounded",
     "clear_cache",
-    "constant",
     "dtype_name",
     "entry_point",
     "extent",
     "fetch",
     "fresh_key",
-    "host_value",
     "is_float",
     "is_inexact",
     "is_key",
+    "is_recorded",
+    "is_row_major",
+    "leaves",
     "may_overlap",
+    "memory_at",
     "memory_beside",
-    "peek",
-    "program_for",
+    "placement",
     "publish",
+    "pull_back",
     "read_copy",
     "remembered",
-    "run_call",
+    "row_major_strides",
+    "row_windows",
     "run_on_cpu",
     "snapshot",
-    "vjp_arguments",
 ]

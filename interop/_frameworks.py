@@ -1,5 +1,6 @@
 """Finds a tensor's adapter, and imports no framework that the caller has not imported."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -8,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from interop._adapters.marks import runs_while_compiling
-from interop._op import Op, Spec, Tensor
+from interop._op import Buffer, Op, Shape, Spec, Tensor
+from interop._streams import Stream
 
 NAMES = ("numpy", "jax", "torch", "paddle", "tensorflow")
 """Each is the name of a framework's package, and of its module in `_adapters`."""
@@ -21,6 +23,7 @@ class Adapter(Protocol):
 
     NAME: str
     MUTABLE: bool
+    HAS_VIEWS: bool
 
     def owns(self, cls: type) -> bool:
         """Whether instances of `cls` are this framework's tensors."""
@@ -32,8 +35,33 @@ class Adapter(Protocol):
     def is_symbolic(self, x: Tensor) -> bool:
         """Whether `x` stands for a value in a graph or a trace, and holds none."""
 
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
+    def is_recorded(self, x: Tensor) -> bool:
+        """Whether an op on `x` would go into a graph, or be kept for its gradient."""
+
+    def is_deterministic(self) -> bool:
+        """Whether the caller has asked that results repeat bit for bit."""
+
+    def apply(self, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
         """Runs `op` in the caller's mode: plainly, recorded for gradients, or into a graph."""
+
+    def buffer(self, x: Tensor) -> Buffer:
+        """The memory of `x`, or of a copy if it does not hold the values as they read."""
+
+    def compact(self, x: Tensor) -> Tensor:
+        """A row-major copy in this framework's own memory, made on its current stream."""
+
+    # JAX's own arrays are XLA's already, and its adapter has none of the next four.
+
+    def stream(self, device: str) -> Stream: ...
+
+    def empty(self, shape: Shape, dtype: np.dtype, device: str) -> tuple[Tensor, int]:
+        """Aligned memory from this framework's allocator, and its address."""
+
+    def leading(self, x: Tensor, shape: Shape) -> Tensor:
+        """The first elements of a vector from `empty`, with no copy. `x` is not used again."""
+
+    def gpu_memory(self, device: str) -> int | None:
+        """The bytes that a GPU has, if this framework can tell."""
 
     def to_host(self, x: Tensor) -> np.ndarray:
         """The values of `x`: a view, with any strides, if they lie in host memory."""
@@ -51,7 +79,7 @@ class Adapter(Protocol):
         """
 
     def adopt(self, producer: Any) -> Tensor:
-        """A tensor that shares a DLPack producer's memory, ordered after its stream."""
+        """A tensor that shares a capsule's memory, or a producer's, ordered after its stream."""
 
     def layout(self, x: Tensor) -> tuple[int, Sequence[int]]:
         """The address of the first element, and the strides in bytes."""
@@ -84,9 +112,10 @@ class Adapter(Protocol):
 
 
 _MOST_TYPES = 512
-PLAIN = frozenset((type(None), bool, int, float, str, list, tuple))
+SCALARS = frozenset((type(None), bool, int, float, str))
+PLAIN = SCALARS | {list, tuple}
 """Most arguments are of these types, which a hot loop can pass over without a call."""
-BY_TYPE: dict[type, Adapter | None] = dict.fromkeys(PLAIN)
+_BY_TYPE: dict[type, Adapter | None] = dict.fromkeys(PLAIN)
 _LOADED: dict[str, Any] = {}
 
 
@@ -110,18 +139,34 @@ def packages_of(cls: type) -> list[str]:
     return [name for name in NAMES if name in roots]
 
 
-def adapter_of(x: object) -> Adapter | None:
-    """The adapter for `x`, or None if it is no tensor."""
-    cls = type(x)
-    if cls in BY_TYPE:
-        return BY_TYPE[cls]
+def _find_adapter(cls: type) -> Adapter | None:
     found = None
     for name in packages_of(cls):
         if adapter_named(name).owns(cls):
             found = adapter_named(name)
-    if len(BY_TYPE) < _MOST_TYPES:
-        BY_TYPE[cls] = found
     return found
+
+
+adapter_of_type: Callable[[type], Adapter | None] = functools.lru_cache(_MOST_TYPES)(_find_adapter)
+"""For code that torch.compile never reads. It warns of such a cache."""
+
+
+def adapter_of(x: object) -> Adapter | None:
+    """The adapter for `x`, or None if it is no tensor."""
+    cls = type(x)
+    if cls in _BY_TYPE:
+        return _BY_TYPE[cls]
+    found = _find_adapter(cls)
+    if len(_BY_TYPE) < _MOST_TYPES:
+        _BY_TYPE[cls] = found
+    return found
+
+
+def two_accelerators(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"The tensors lie on two accelerators, {first} and {second}; expected one. "
+        f"Move them together with xops.interop.to(tensors, device='{first}')."
+    )
 
 
 def adapter_for(name: str, x: object) -> Adapter:

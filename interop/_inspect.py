@@ -6,8 +6,8 @@ import numpy as np
 
 from interop._frameworks import adapter_for
 from interop._memory import array_at
-from interop._nests import map_tensors
 from interop._op import Tensor
+from interop._trees import tensors
 
 # Exact overlap is NP-hard in general. Ordinary views are settled in a few steps.
 _MOST_WORK = 1 << 20
@@ -61,5 +61,6 @@ def synchronize(tree: Any) -> Any:
     >>> interop.synchronize({"x": np.zeros(1)})
     {'x': array([0.])}
     """
-    map_tensors(lambda adapter, x: adapter.synchronize(x) or x, tree)  # type: ignore[func-returns-value]
+    for x in tensors(tree):
+        adapter_for("x", x).synchronize(x)
     return tree

@@ -1,54 +1,62 @@
-"""Runs a kernel through `jax.jit`: on an accelerator, on a mesh, or inside a caller's trace."""
+"""The path on which JAX itself places the work: inside a caller's trace, or on a mesh."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from interop import _runtime
 from interop._cache import bounded
-from interop._mesh import on_mesh
-from interop._op import Call
-
-MOST_PROGRAMS = 256
-
-
-def raise_if_out_of_memory(error: Exception) -> None:
-    """Turns XLA's failure to allocate into a `MemoryError`."""
-    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-        raise MemoryError(
-            f"xops ran out of memory ({error}). Use a smaller batch, or call xops.clear_cache()."
-        ) from error
+from interop._compile import (
+    MOST_PROGRAMS,
+    apart_from_caller,
+    raise_if_out_of_memory,
+    usual_promotion,
+)
+from interop._frameworks import Adapter, adapter_of, two_accelerators
+from interop._op import Call, Kernel, Op
+from interop._trees import fetch, is_traced, snapshot
 
 
-@contextlib.contextmanager
-def usual_promotion() -> Iterator[None]:
-    """A caller's strict modes are meant for the caller's own code."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-@contextlib.contextmanager
-def apart_from_caller(x64: bool) -> Iterator[None]:
-    """Outside any trace, and compiled even while a caller debugs with `jax.disable_jit`."""
-    with jax.core.eval_context(), jax.enable_x64(x64), jax.disable_jit(False):
-        yield
+def _on_mesh(
+    fn: Kernel,
+    arrays: Sequence[Any],
+    output_sharding: tuple[int | None, ...] | None,
+    has_status: bool,
+) -> tuple[Any, ...]:
+    """`fn(*arrays)`. Explicit mesh axes are left to the compiler, but for those of the results."""
+    shardings = [jax.typeof(array).sharding for array in arrays if array is not None]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if output_sharding is None or mesh is None:
+        return fn(*arrays)
+    spec = shardings[0].spec
+    kept = [None if axis is None or axis >= len(spec) else spec[axis] for axis in output_sharding]
+    with jax.sharding.use_abstract_mesh(mesh):
+        plain = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tuple(arrays))
+        ranks = [result.ndim for result in jax.eval_shape(fn, *plain)]
+        if has_status:
+            ranks[-1] = 0
+        placed = tuple(NamedSharding(mesh, PartitionSpec(*kept[:rank])) for rank in ranks)
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
 
 
 @bounded(MOST_PROGRAMS)
-def jitted(
-    kernel: Callable[..., Any],
+def _jitted(
+    kernel: Kernel,
     static: tuple[Hashable, ...],
     output_sharding: tuple[int | None, ...] | None,
+    has_status: bool,
     shapes: Hashable,
 ) -> Callable[..., Any]:
     """One jitted function for each of `shapes`, so that dropping it frees its program."""
 
     def xops_kernel(*arrays: Any) -> Any:
         with usual_promotion():
-            return on_mesh(lambda *given: kernel(*given, *static), arrays, output_sharding)
+            return _on_mesh(
+                lambda *given: kernel(*given, *static), arrays, output_sharding, has_status
+            )
 
     return jax.jit(xops_kernel)
 
@@ -63,24 +71,86 @@ def _refuse_narrowing(array: Any) -> None:
         )
 
 
-def run_traced(call: Call) -> tuple[Any, ...]:
-    """Runs `call` in whatever trace and 64-bit mode are current."""
+def _invoke(backend: Adapter, call: Call) -> tuple[Any, ...]:
     if not jax.enable_x64.value:
         for array in call.arrays:
             _refuse_narrowing(array)
+    kernel = call.deterministic if call.deterministic and backend.is_deterministic() else None
     shapes = tuple([None if a is None else a.shape for a in call.arrays])
-    return jitted(call.kernel, call.static, call.output_sharding, shapes)(*call.arrays)
+    return _jitted(
+        kernel or call.kernel, call.static, call.output_sharding, bool(call.check), shapes
+    )(*call.arrays)
 
 
-def run_on_device(call: Call, x64: bool = True) -> tuple[Any, ...]:
-    """Starts `call` on concrete arrays now, also inside a caller's trace, and does not wait."""
+def trace(backend: Adapter, call: Call) -> tuple[Any, ...]:
+    """Runs `call` in whatever trace and 64-bit mode are current. A trace cannot raise."""
+    outputs = _invoke(backend, call)
+    return outputs if call.check is None else outputs[:-1]
+
+
+def _traced_value(value: Any) -> Any:
+    if not isinstance(value, jax.Array):
+        return snapshot(value)
+    # Plans read host values as NumPy's. JAX's own cannot change, so they need no copy.
+    is_host = not isinstance(value, jax.core.Tracer) and _runtime.device_name(value) == "cpu"
+    return fetch(value) if is_host else value
+
+
+def _beside(value: Any, backend: Adapter, data: jax.Array) -> Any:
+    """An auxiliary argument for a kernel that runs where `data` lies."""
+    adapter = adapter_of(value)
+    if adapter is backend:
+        theirs, ours = value.sharding.device_set, data.sharding.device_set
+        if theirs == ours or not value.is_fully_addressable:
+            return value
+        if _runtime.device_name(value) != "cpu" and (theirs & ours or not value.committed):
+            return value
+    if adapter is not None:
+        here, there = backend.device(data), adapter.device(value)
+        if "cpu" not in (here, there) and there not in here.split(","):
+            raise two_accelerators(here, there)
+    return snapshot(value)
+
+
+def device_outside_jit(op: Op, values: Sequence[Any]) -> str | None:
+    """The one CPU or GPU of a call on JAX arrays, or None if the call must take this path."""
+    data = None
+    for value in values:
+        if isinstance(value, jax.core.Tracer) or (
+            type(value) in (list, tuple) and is_traced(value)
+        ):
+            return None
+        if data is None and isinstance(value, jax.Array):
+            data = value
+    device = None if op.inline or data is None else _runtime.device_name(data)
+    return device if device and device.startswith(("cpu", "cuda")) else None
+
+
+def run(backend: Adapter, device: None, op: Op, values: Sequence[Any]) -> Sequence[jax.Array]:
+    traced = is_traced(values)
+    if op.inline:
+        values = [v if isinstance(v, jax.Array) else snapshot(v) for v in values]
+    elif traced:
+        values = list(map(_traced_value, values))
+    else:
+        data = next(value for value in values if isinstance(value, jax.Array))
+        values = [_beside(value, backend, data) for value in values]
+    call = op.plan(op.arguments(*values))
+    # Like any jitted function, an inline op keeps to the caller's mode, unless that would narrow.
+    if op.inline and (traced or not op.x64):
+        return trace(backend, call)
+    if traced:
+        with jax.disable_jit(False):
+            return trace(backend, call)
+
     _runtime.refuse_if_forked()
+    narrowed = () if jax.enable_x64.value else op.indices
     try:
-        with apart_from_caller(x64):
-            results = run_traced(call)
+        with apart_from_caller(op.x64):
+            outputs = list(_invoke(backend, call))
+            if call.check is not None:
+                call.check(fetch(outputs.pop()))
+            return [r.astype(np.int32) if i in narrowed else r for i, r in enumerate(outputs)]
     except (RuntimeError, ValueError) as error:
         raise_if_out_of_memory(error)
         raise
-    if call.verify is not None:
-        call.verify(*results)
-    return results

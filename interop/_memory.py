@@ -1,7 +1,6 @@
 """Host memory as NumPy sees it: element types, alignment, and arrays over raw addresses."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,11 @@ import numpy as np
 ALIGNMENT = 64
 """Below this, XLA copies silently and TensorFlow aborts the process."""
 
-CUDA_ALIGNMENT = 256
+CUDA_ALIGNMENT = 16
+"""What XLA asks of an argument on a GPU."""
+
+# NumPy copies into huge pages from here, and XLA never: 20 ms against 50 for 69 MB.
+_STAGED_FROM = 4 << 20
 
 # NumPy's own DLPack export does not know these types. The values are DLPack's type codes.
 EXTENDED = {
@@ -113,38 +116,6 @@ def writable_alias(array: np.ndarray) -> np.ndarray:
     return array_at(address_of(array), array.shape, array.dtype, array, array.strides)
 
 
-@functools.cache
-def _capsule_pointer() -> Any:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
-
-
-class _TensorHead(ctypes.Structure):
-    """The first fields of DLPack's `DLTensor`."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-    )
-
-
-def capsule_head(capsule: object) -> _TensorHead:
-    """The header of an unconsumed DLPack capsule. Valid while the capsule lives."""
-    return _TensorHead.from_address(_capsule_pointer()(capsule, b"dltensor"))
-
-
-def to_capsule(array: np.ndarray) -> object:
-    """A DLPack capsule of a writable array, bfloat16 and float8 included."""
-    code = EXTENDED.get(array.dtype)
-    if code is None:
-        return array.__dlpack__()
-    capsule = array.view(f"u{array.itemsize}").__dlpack__()
-    capsule_head(capsule).type_code = code
-    return capsule
-
-
 def strides_refusal(array: np.ndarray) -> str | None:
     """Why a framework that counts forward strides in elements cannot share `array`."""
     if not array.dtype.isnative:
@@ -165,3 +136,10 @@ def row_major_refusal(array: np.ndarray) -> str | None:
     if address_of(array) % ALIGNMENT:
         return f"its address is not a multiple of {ALIGNMENT} bytes"
     return None
+
+
+def shareable(array: np.ndarray) -> np.ndarray:
+    """`array`, or a copy if it is large and XLA would have to make one."""
+    if array.nbytes < _STAGED_FROM or not row_major_refusal(array):
+        return array
+    return aligned_copy(array)

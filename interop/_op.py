@@ -1,8 +1,9 @@
 """What a caller tells interop about a function, so that every framework can run it."""
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,19 @@ Tensor = Any
 """A tensor of any supported framework."""
 
 Array = Any
-"""What a plan sees in a tensor's place: a NumPy array, a JAX array or tracer, or a `Spec`."""
+"""What a plan sees in a tensor's place: a NumPy array, a `Buffer`, JAX's own, or a `Spec`."""
+
+Shape = tuple[Any, ...]
+"""A size may be symbolic, or None where a graph leaves it open."""
+
+Kernel = Callable[..., tuple[Any, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A tensor without its data. A size may be symbolic, or None where it is unknown."""
+    """A tensor without its data."""
 
-    shape: tuple[Any, ...]
+    shape: Shape
     dtype: np.dtype
 
     @property
@@ -26,53 +32,100 @@ class Spec:
         return len(self.shape)
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory on a device, which `tensor` keeps alive. To read it, a plan must `fetch` it."""
+
+    adapter: Any
+    tensor: Tensor
+    address: int
+    shape: Shape
+    dtype: np.dtype
+    ndim: int
+    strides: tuple[int, ...] | None = None
+    """In bytes. None is row-major."""
+
+
+class Tuning(NamedTuple):
+    """What a kernel's author knows and XLA's CPU compiler does not. It changes the speed alone."""
+
+    reads: int | None = None
+    """The bytes that the kernel reads, if that is less than all of its input."""
+    library: bool = True
+    """Whether sums may go to XLA's library, whose input must first be written to memory."""
+
+
 class Call(NamedTuple):
-    """`kernel(*arrays, *static)`, a pure JAX function that returns a tuple of arrays.
+    """`kernel(*arrays, *static)`, a pure JAX function that returns a tuple of arrays."""
 
-    An argument that receives a gradient must stand in `arrays` as the very object that the plan
-    was given: that is how its derivative is found.
-    """
-
-    kernel: Callable[..., tuple[Any, ...]]
-    arrays: tuple[Array | None, ...]
-    static: tuple[Hashable, ...] = ()
-    verify: Callable[..., None] | None = None
-    """Sees concrete results, and raises if they show that the input was bad."""
+    kernel: Kernel
+    arrays: tuple[Array, ...]
+    """Any may be None. From `Op.plan`, they begin with the arguments of `Op.wrt`, in that order."""
+    static: tuple[Any, ...] = ()
+    """Hashable: each value is a program of its own."""
+    results: Sequence[tuple[Shape, np.dtype]] | None = None
+    """Where the kernel fills buckets: what the leading bytes of each are read as."""
+    check: Callable[[Any], None] | None = None
+    """If given, the kernel's last array is a status and no result. This raises if it is bad."""
+    deterministic: Kernel | None = None
+    """The kernel for a framework's deterministic mode, if this one adds with atomics."""
     output_sharding: tuple[int | None, ...] | None = None
     """For each axis of the first result, the axis of the first array whose sharding it keeps.
 
     Other results keep that of their leading axes. Only meshes with explicit axes need this.
     """
+    tuning: Tuning = Tuning()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """A function of positional arguments, of which any may be a tensor.
+    """A function of tensors and plain values.
 
-    Each hook gets those arguments with every tensor replaced by an `Array`.
+    Its hooks get `args`, with an `Array` in each tensor's place. A hook
+    that may answer None leaves the call to the next: `cpu`, then `eager`, then `plan`.
     """
 
     name: str
-    plan: Callable[..., Call]
-    """Checks the arguments and names the kernel. Serves every device and every JAX trace."""
-    abstract_eval: Callable[..., Sequence[Spec]]
+    arguments: Any
+    """Makes `args`, most often as a NamedTuple. Stored graphs hold the arguments in this order."""
+    plan: Callable[[Any], Call]
+    """Checks the arguments and names a kernel of exact sizes. Serves every device and trace."""
+    abstract_eval: Callable[[Any], Sequence[Spec]]
     """The results' shapes from `Spec`s alone, for graphs."""
-    wrt: Callable[..., Sequence[int]] = lambda *args: (0,)
-    """The positions of the arguments that receive gradients."""
+    wrt: tuple[str, ...] | Callable[[Any], Sequence[int]] = ()
+    """The arguments that receive gradients: their names, or a function for their positions."""
     linear: bool = False
     """Whether gradients need only the shape of the first argument, which then is not saved."""
     indices: tuple[int, ...] = ()
     """The results that are indices, which JAX callers get in their default integer type."""
     x64: bool = True
     """Whether to trace in 64-bit mode. Inside a caller's trace, the caller's mode holds."""
-    cpu: Callable[..., Sequence[np.ndarray] | None] | None = None
-    """A shortcut for host memory. None as its answer sends the call to `plan`."""
+    inline: bool = False
+    """Whether a call on JAX arrays stays in the caller's trace: the kernel may close over it."""
+    eager: Callable[[Any], Call | None] | None = None
+    """A plan for tensors whose memory is at hand, which may use buckets and windows."""
+    eager_vjp: Callable[[Any, Sequence[str], Sequence[Array]], Call | None] | None = None
+    """The same for gradients: `eager_vjp(args, wanted, cotangents)`."""
+    cpu: Callable[[Any], Sequence[np.ndarray] | None] | None = None
+    """A shortcut for host memory, which gives the results."""
     cpu_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
-    """The same for gradients: `cpu_vjp(wanted, cotangents, *args)`."""
-    runtime_assert: Callable[..., tuple[Any, str] | None] | None = None
-    """`runtime_assert(results, *args)`: a traced truth and its complaint, for graphs that can assert."""
-    decomposition: Callable[..., tuple[Tensor, ...]] | None = None
+    runtime_assert: Callable[[Any, Any], tuple[Any, str] | None] | None = None
+    """`runtime_assert(args, results)`: a traced truth and its complaint, for graphs."""
+    decomposition: Callable[[Any], tuple[Tensor, ...]] | None = None
     """The op in the caller's own standard operators, for ONNX export. Gets the raw tensors."""
+
+    def differentiable(self, values: Sequence[Any]) -> Sequence[int]:
+        """The positions of `wrt`."""
+        if callable(self.wrt):
+            return self.wrt(self.arguments(*values))
+        return self._positions
+
+    @functools.cached_property
+    def _positions(self) -> Sequence[int]:
+        return [self.arguments._fields.index(name) for name in self.wrt]  # type: ignore[union-attr]
+
+    def result_specs(self, values: Sequence[Any]) -> Sequence[Spec]:
+        return self.abstract_eval(self.arguments(*values))
 
 
 _PUBLISHED: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()

@@ -1,6 +1,7 @@
-"""The state of this process: starting JAX, surviving a fork, and how much memory there is."""
+"""The state of this process: starting JAX, surviving a fork, and its devices and memory."""
 
 import contextlib
+import functools
 import os
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import psutil
 
 from interop import _private_jax
+from interop._op import Buffer
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -72,8 +74,50 @@ def host_memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
+def name_of(place: Any) -> str:
+    if place.platform == "cpu":
+        return "cpu"
+    return f"{'cuda' if place.platform == 'gpu' else place.platform}:{place.local_hardware_id}"
+
+
+@functools.lru_cache(64)
+def _one_device(sharding: Any) -> str | None:
+    on_mesh = isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.axis_names
+    return None if on_mesh or sharding.num_devices > 1 else name_of(*sharding.device_set)
+
+
+def device_name(array: jax.Array) -> str | None:
+    """None for an array on a mesh."""
+    return _one_device(array.sharding)
+
+
+def gpu_named(name: str) -> Any:
+    """The JAX device for "cuda:N"."""
+    card = int(name.removeprefix("cuda:"))
+    start(card)
+    try:
+        cards = jax.local_devices(backend="cuda")
+    except RuntimeError as error:
+        raise ValueError(
+            f"The tensor is on cuda:{card}, but this JAX has no CUDA backend. Install xops with "
+            "the extra for your driver, '.[cuda12]' or '.[cuda13]', or move the tensor to the CPU."
+        ) from error
+    for place in cards:
+        if place.local_hardware_id == card:
+            return place
+    raise ValueError(
+        f"The tensor is on cuda:{card}, but JAX was started on {', '.join(map(name_of, cards))} "
+        "alone. Keep each rank to its own card, or call jax.devices() before xops."
+    )
+
+
 def memory_beside(array: Any) -> int | None:
     """The bytes of memory on the devices that hold `array`; None where that is unknown."""
+    if isinstance(array, Buffer):
+        if array.adapter.NAME == "jax":
+            return memory_beside(array.tensor)
+        where = array.adapter.device(array.tensor)
+        return host_memory() if where == "cpu" else array.adapter.gpu_memory(where)
     if isinstance(array, jax.core.Tracer):
         return None
     if not isinstance(array, jax.Array):
@@ -82,5 +126,5 @@ def memory_beside(array: Any) -> int | None:
     device = next(iter(sharding.addressable_devices))
     if device.platform == "cpu":
         return host_memory() * len({d.process_index for d in sharding.device_set})
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    return None if limit is None else limit * sharding.num_devices
+    # Some allocators report a limit of 0.
+    return (device.memory_stats() or {}).get("bytes_limit", 0) * sharding.num_devices or None

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from interop._dispatch import snapshot
 from interop._frameworks import adapter_of
-from interop._lists import map_listed, refuse_listed
 from interop._op import Tensor
+from interop._trees import map_leaves, refuse_listed, snapshot
 
 
 class _Hole:
@@ -27,18 +26,18 @@ class Template:
 
         for arg in args:
             refuse_listed(arg)
-        self._args = map_listed(hollow, list(args))
+        self._args = map_leaves(hollow, list(args))
 
     def fill(self, tensors: Iterable[Any]) -> list[Any]:
         given = iter(tensors)
-        return map_listed(lambda arg: next(given) if arg is _Hole else arg, self._args)
+        return map_leaves(lambda arg: next(given) if arg is _Hole else arg, self._args)
 
 
 def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> list[Any]:
-    """The arguments for `Op.abstract_eval`: a `Spec` for each of the graph's tensors."""
+    """The arguments for `Op.result_specs`: a `Spec` for each of the graph's tensors."""
 
     def describe(arg: Any) -> Any:
         adapter = adapter_of(arg)
         return adapter.spec(arg) if adapter is not None and in_graph(arg) else snapshot(arg)
 
-    return map_listed(describe, list(args))
+    return map_leaves(describe, list(args))

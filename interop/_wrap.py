@@ -10,15 +10,14 @@ from typing import Any
 
 import jax
 
-from interop import _runtime
+from interop import _runtime, _trees
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
-from interop._dispatch import is_key, snapshot
-from interop._frameworks import adapter_named, adapter_of
-from interop._jit import MOST_PROGRAMS, run_on_device, run_traced
+from interop._compile import MOST_PROGRAMS
+from interop._frameworks import Adapter, adapter_named, adapter_of
 from interop._memory import WIDE
-from interop._nests import first_adapter
 from interop._op import Call, Op, Spec, Tensor, publish
+from interop._trees import is_key
 
 # Stands in for a size that a graph leaves open, where the function cannot take a symbol.
 _TRIAL_SIZE = 48
@@ -73,10 +72,12 @@ class _Flat:
         self._specs = specs
         op = Op(
             f"{function.name}-{uuid.uuid4().hex[:8]}",
-            plan=lambda *arrays: Call(self, arrays),
+            lambda *arrays: arrays,
+            plan=lambda arrays: Call(self, arrays),
+            inline=True,
             x64=self._x64,
-            abstract_eval=lambda *arrays: self.results,
-            wrt=lambda *arrays: range(len(arrays)),
+            abstract_eval=lambda arrays: self.results,
+            wrt=lambda arrays: range(len(arrays)),
         )
         self.op = publish(op)
 
@@ -143,7 +144,7 @@ def _static_key(leaf: Any) -> tuple[Any, ...]:
 def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
     function = _FUNCTIONS[name]
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-    home = adapter_named(framework)
+    backend = adapter_named(framework)
     keys: list[Hashable] = []
     tensors: list[Tensor] = []
     specs = []
@@ -158,27 +159,29 @@ def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
         else:
             keys.append(None)
         # The caller looked in lists and dicts, in their own order, but not inside modules.
-        if home.NAME == "numpy":
-            home = adapter
+        if backend.NAME == "numpy":
+            backend = adapter
         spec = adapter.spec(leaf)
         specs.append((spec.shape, spec.dtype))
         tensors.append(leaf)
-    in_graph = home.NAME != "jax" and any(map(home.is_symbolic, tensors))
+    in_graph = backend.NAME != "jax" and any(map(backend.is_symbolic, tensors))
     if in_graph:
         # Sizes are part of the program, so a symbolic one is fixed at its present value.
         specs = [(tuple(n and int(n) for n in shape), dtype) for shape, dtype in specs]
     flat = _flat(function, tree, tuple(keys), tuple(specs), jax.enable_x64.value)
     if in_graph and flat.op not in function.in_graphs:
         function.in_graphs.append(flat.op)
-    if home.NAME == "jax":
-        # In the caller's own trace and mode, like any jitted function, unless that would narrow.
-        values = [x if isinstance(x, jax.Array) else snapshot(x) for x in tensors]
-        call = flat.op.plan(*values)
-        widens = flat.op.x64 and not any(map(home.is_symbolic, values))
-        results: Sequence[Tensor] = run_on_device(call) if widens else run_traced(call)
-    else:
-        results = home.apply(flat.op, tensors)
+    results = backend.apply(flat.op, tensors)
     return _rebuild(*flat.output, results)
+
+
+def _output_backend(tree: Any) -> Adapter:
+    """The framework of the first tensor that is not NumPy's."""
+    for leaf in _trees.leaves(tree):
+        adapter = adapter_of(leaf)
+        if adapter is not None and adapter.NAME != "numpy" and not is_key(leaf):
+            return adapter
+    return adapter_named("numpy")
 
 
 def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -199,7 +202,7 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     @entry_point
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        adapter = first_adapter(args) or first_adapter(kwargs) or adapter_named("numpy")
+        adapter = _output_backend((args, kwargs))
         return adapter.call_opaque(_call, function.name, adapter.NAME, args, kwargs)
 
     return wrapped

@@ -9,7 +9,7 @@ import re
 import harness  # noqa: F401  Puts the checkout on the path.
 import numpy as np
 from absl import flags
-from benchmarks import report, suite
+from benchmarks import history, report, suite
 from benchmarks.cases import Settings
 from harness import cli, machine, native
 from rich.console import Console
@@ -24,6 +24,7 @@ DTYPE = flags.DEFINE_string("dtype", None, f"{', '.join(_DTYPES)}. By default fl
 SECONDS = flags.DEFINE_float("seconds", 0.25, "Time for each contestant.", lower_bound=0)
 JSON = flags.DEFINE_string("json", None, "A file to write every figure to.")
 PLOT = flags.DEFINE_string("plot", None, "A .png, .svg or .pdf file to plot the ratios to.")
+AGAINST = flags.DEFINE_string("against", None, "A commit whose xops races too, as a further row.")
 
 
 def read_shape(op: str) -> tuple[int, ...] | None:
@@ -43,6 +44,8 @@ def main() -> int:
     op = cli.choose("op", OP.value, ["all", *suite.FAMILIES])
     frameworks, shape = cli.read_frameworks(FRAMEWORKS.value), read_shape(op)
     dtype = None if DTYPE.value is None else np.dtype(cli.choose("dtype", DTYPE.value, _DTYPES))
+    if AGAINST.value is not None:
+        history.families(AGAINST.value)
     cli.check_output("json", JSON.value)
     cli.check_output("plot", PLOT.value)
     if PLOT.value and not PLOT.value.lower().endswith((".png", ".svg", ".pdf")):
@@ -54,7 +57,7 @@ def main() -> int:
     console, ran_on = Console(), machine.describe(settings.device, frameworks)
     report.print_machine(console, ran_on)
     ops = suite.FAMILIES if op == "all" else [op]
-    results = suite.run([(name, settings) for name in ops], SECONDS.value, console)
+    results = suite.run([(name, settings) for name in ops], SECONDS.value, console, AGAINST.value)
     if JSON.value:
         cli.write_json(JSON.value, {"machine": ran_on, "cases": results})
     if PLOT.value:

@@ -67,7 +67,9 @@ def check(op: str, name: str, through: str, device: str) -> Tally:
         tally.add(outcome)
         if not outcome.agrees:
             options = f"--op={op} --frameworks={name} --device={device} --seed={seed} --trials=1"
-            tally.mismatches.append(f"python scripts/crosscheck.py {options}{failure}")
+            on_device_path = device == "cpu" and machine.path_on(device) == "device"
+            setting = "XOPS_PATH=device " * on_device_path
+            tally.mismatches.append(f"{setting}python scripts/crosscheck.py {options}{failure}")
     return tally
 
 
@@ -96,6 +98,8 @@ def main() -> int:
     present = [name for name in frameworks if name not in absent]
     if not present:
         cli.fail("none of --frameworks is installed and can reach the device.")
+    ran_on = machine.describe(device, present)
+    console.print(machine.heading(ran_on), highlight=False)
     jobs = itertools.product(TRIALS if chosen == "all" else [chosen], present, ("xops", "native"))
     wanted = [job for job in jobs if job[2] == "xops" or job[0] in peers.PEERS]
     tallies = [check(*job, device) for job in track(wanted, "checking", transient=True)]
@@ -105,7 +109,6 @@ def main() -> int:
         print(f"Not checked: {name} ({why}).")
     if JSON.value:
         rows = [dataclasses.asdict(tally) for tally in tallies]
-        ran_on = machine.describe(device, present)
         cli.write_json(JSON.value, {"machine": ran_on, "rows": rows, "not_checked": absent})
     return int(any(tally.mismatches for tally in tallies))
 

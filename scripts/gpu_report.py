@@ -23,11 +23,11 @@ from rich.console import Console
 DEVICE = flags.DEFINE_string("device", "gpu", "gpu, or cpu for a rehearsal.")
 OUT = flags.DEFINE_string("out", "report", "The folder to write to.")
 FRAMEWORKS = flags.DEFINE_list("frameworks", ["jax", "torch"], "The frameworks to run.")
+TEST_SECONDS = flags.DEFINE_integer("test_seconds", 900, "The tests' time limit.", lower_bound=1)
 
-# Results of 64 MB and of 1 GB, far above any cache; and their stand-ins in a rehearsal.
-_JOBS = [
-    ("expand", (32, 128, 384), (2, 8, 16)),
-    ("expand", (128, 192, 1024), None),
+# Sizes far above any cache, or () for the op's own cases; and their stand-ins in a rehearsal.
+_JOBS: list[tuple[str, tuple[int, ...], tuple[int, ...] | None]] = [
+    ("expand", (), (2, 8, 16)),
     ("strided_slice", (1024, 512, 1024), (4, 6, 8)),
     ("select", (512, 8, 65536), None),
     ("pool_by_duration", (64, 192, 1024), None),
@@ -67,9 +67,12 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     on_gpu, present = device == "gpu", ",".join(filter(native.is_installed, frameworks))
 
-    selection = ("-m", "gpu", "tests/gpu", "tests/ops/test_export.py")
+    selection = ["-m", "gpu", f"--frameworks={present}"]
+    selection += (
+        ["-n", "auto", "--maxprocesses=8"] if on_gpu else ["--rehearse-gpu", "-k", "inf_stays"]
+    )
     if all(map(native.is_installed, ("pytest", "xdist", "hypothesis"))):
-        tests = _step("-m", "pytest", "-q", *selection, f"--frameworks={present}", limit=120)
+        tests = _step("-m", "pytest", "-q", *selection, limit=TEST_SECONDS.value)
     else:
         tests = {"passed": False, "output": "not run: the test extra's packages are missing"}
     table = out / "crosscheck.json"
@@ -84,7 +87,7 @@ def main() -> int:
     bandwidth = copy_bandwidth(device, 1 << 30 if on_gpu else 1 << 24)
     console.print(f"Copy bandwidth: {bandwidth:,.0f} GB/s, read and written")
     shapes = [(op, large if on_gpu else small) for op, large, small in _JOBS]
-    jobs = [(op, Settings(device, frameworks, shape)) for op, shape in shapes if shape]
+    jobs = [(op, Settings(device, frameworks, s or None)) for op, s in shapes if s is not None]
     cases = suite.run(jobs, 0.1 if on_gpu else 0, console)
 
     checks = {"tests": tests, "crosscheck": crosscheck}

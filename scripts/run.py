@@ -1,66 +1,109 @@
-"""Sets up .venv with all five frameworks, once, and runs the tests or a script in it.
+"""Sets up an environment with all five frameworks, once, and runs the tests or a script in it.
 
-It needs nothing but Python 3.11 or later.
+It needs nothing but Python 3.11 or later. Where it finds an NVIDIA driver, it installs CUDA builds
+of JAX and torch, unless given --device=cpu.
 
 python scripts/run.py test
 python scripts/run.py bench --op=expand
 """
 
+import argparse
 import hashlib
 import os
-import platform
 import subprocess
 import sys
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-HOME = ROOT / ".venv"
-PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+from harness import ROOT, builds
+
 CONSTRAINTS = ROOT / ".ci" / "constraints.txt"
-SCRIPTS = ("bench", "crosscheck", "soak", "gpu_report")
+SCRIPTS = ("bench", "crosscheck", "soak", "gpu_report", "gpu_compile")
 
-_HAS_CPU_BUILD = platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin"
-FRAMEWORKS = ["torch", "paddlepaddle", "tensorflow-cpu" if _HAS_CPU_BUILD else "tensorflow"]
+# The GPU compiler and ptxas, without CUDA's libraries. The budgets are for this version.
+COMPILER = [
+    *(f"{name}==0.11.2" for name in ("jax", "jax-cuda13-plugin", "jax-cuda13-pjrt")),
+    *(f"{name}==13.0.88" for name in ("nvidia-cuda-nvcc", "nvidia-nvvm")),
+    *("jaxtyping", "absl-py", "psutil", "rich"),
+]
 
 
-def install(*packages: str) -> bool:
+def python_in(home: Path) -> Path:
+    return home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def install(home: Path, *packages: str) -> bool:
     options = ["--quiet", "--no-compile", "--disable-pip-version-check", "-c", str(CONSTRAINTS)]
-    return subprocess.call([PYTHON, "-m", "pip", "install", *options, *packages]) == 0
+    return subprocess.call([python_in(home), "-m", "pip", "install", *options, *packages]) == 0
 
 
-def set_up(extra: str, needs_all: bool) -> None:
-    wanted = hashlib.sha256(CONSTRAINTS.read_bytes() + (ROOT / "pyproject.toml").read_bytes())
-    stamps = [HOME / f"{name}-{wanted.hexdigest()[:12]}.done" for name in (extra, "dev")]
-    if any(stamp.exists() for stamp in stamps):
+def stamp(home: Path, packages: Sequence[str]) -> Path:
+    wanted = CONSTRAINTS.read_bytes() + (ROOT / "pyproject.toml").read_bytes()
+    return home / f"{hashlib.sha256(wanted + ' '.join(packages).encode()).hexdigest()[:12]}.done"
+
+
+def set_up(home: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> None:
+    done = stamp(home, [*needed, *optional])
+    if done.exists():
         return
-    print(f"Installing into {HOME}. The first time, this takes a few minutes.", flush=True)
-    if not PYTHON.exists():
-        venv.create(HOME, with_pip=True)
-    project = ("--editable", f"{ROOT}[{extra}]")
-    if not install(*project, *FRAMEWORKS):
-        if needs_all or not install(*project):
+    print(f"Installing into {home}. The first time, this takes a few minutes.", flush=True)
+    if not python_in(home).exists():
+        venv.create(home, with_pip=True)
+    if not install(home, *needed, *optional):
+        if not optional or not install(home, *needed):
             sys.exit("error: the installation failed; BUILD_NOTES.md lists versions that work.")
         # A framework with no build for this machine becomes a labelled row.
-        for name in FRAMEWORKS:
-            install(name)
-    stamps[0].touch()
+        for name in optional:
+            install(home, name)
+    done.touch()
+
+
+def set_up_frameworks(chosen: builds.Builds, for_tests: bool) -> Path:
+    home = ROOT / (f".venv-cuda{chosen.cuda}" if chosen.cuda else ".venv")
+    frameworks = builds.frameworks(chosen)
+
+    def project(extra: str) -> list[str]:
+        return ["--editable", f"{ROOT}[{extra}{f',cuda{chosen.cuda}' if chosen.cuda else ''}]"]
+
+    if for_tests or stamp(home, [*project("dev"), *frameworks]).exists():
+        set_up(home, [*project("dev"), *frameworks])
+    else:
+        set_up(home, project("test"), frameworks)
+    return python_in(home)
+
+
+def compile_for_gpu(options: Sequence[str]) -> int:
+    if sys.version_info < (3, 12):
+        sys.exit("error: gpu_compile needs Python 3.12 or later.")
+    home = ROOT / ".venv-compiler"
+    set_up(home, COMPILER)
+    tools = [str(ptxas.parent) for ptxas in home.glob("lib/*/site-packages/nvidia/*/bin/ptxas")]
+    os.environ["PATH"] = os.pathsep.join([*tools, os.environ["PATH"]])
+    return subprocess.call([python_in(home), ROOT / "scripts" / "gpu_compile.py", *options])
 
 
 def main(command: str = "", *options: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("error: xops needs Python 3.11 or later.")
+    if command not in ("test", *SCRIPTS):
+        sys.exit(f"error: expected test, {', '.join(SCRIPTS)}, and then that command's own flags.")
     # Packages are installed uncompiled, so that only what is imported gets compiled, and that once.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if command == "gpu_compile":
+        return compile_for_gpu(options)
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--device", "-device", default="auto")
+    known, others = parser.parse_known_args(options)
+    chosen = builds.choose(builds.driver_report(), known.device.strip().lower() == "cpu")
+    print(chosen.summary(), flush=True)
+    python = set_up_frameworks(chosen, for_tests=command == "test")
     if command == "test":
-        set_up("dev", needs_all=True)
-        return subprocess.call(
-            [PYTHON, "-m", "pytest", "-n", "auto", "--maxprocesses=4", *options], cwd=ROOT
-        )
-    if command not in SCRIPTS:
-        sys.exit(f"error: expected test, {', '.join(SCRIPTS)}, and then that command's own flags.")
-    set_up("test", needs_all=False)
-    return subprocess.call([PYTHON, ROOT / "scripts" / f"{command}.py", *options])
+        pytest = ["-m", "pytest", "-n", "auto", "--maxprocesses=4"]
+        return subprocess.call([python, *pytest, *others], cwd=ROOT)
+    given = others if command == "soak" else options
+    return subprocess.call([python, ROOT / "scripts" / f"{command}.py", *given])
 
 
 if __name__ == "__main__":

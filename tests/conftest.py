@@ -1,13 +1,13 @@
-import contextlib
 import gc
 
 import harness  # noqa: F401  Sets the environment that frameworks read as they are imported.
 import hypothesis
 import jax
 import pytest
+import support
 from harness import native
 
-from interop._dispatch import general_route
+from interop import _dispatch
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -29,6 +29,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--frameworks",
         help="Test only these, as in numpy,jax. By default a missing package is a failure.",
+    )
+    parser.addoption(
+        "--rehearse-gpu", action="store_true", help="Lets the CPU stand in for the GPU of -m gpu."
     )
 
 
@@ -52,10 +55,26 @@ def pytest_generate_tests(metafunc):
         "target": names,
         "differentiable": [n for n in names if n != "numpy"],
         "mutable": [n for n in names if n not in ("jax", "tensorflow")],
+        "foreign": [n for n in names if n not in ("numpy", "jax")],
     }
     for argument, options in kinds.items():
         if argument in metafunc.fixturenames:
             metafunc.parametrize(argument, options)
+
+    # A test that names `path` runs on both of the CPU's. Those and the op suites run on a GPU too.
+    test = metafunc.definition
+    paths = ["cpu", "device"] if "path" in metafunc.fixturenames else ["cpu"]
+    if (paths[1:] or test.path.parent.name == "ops") and not test.get_closest_marker("host_only"):
+        paths.append(pytest.param("gpu", marks=pytest.mark.gpu))
+    if paths[1:]:
+        metafunc.parametrize("placement", paths, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    # Unless they were asked for, over a thousand skips would hide those that matter.
+    if "gpu" not in config.getoption("markexpr") and not native.reaches("jax", "gpu"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 def pytest_runtest_setup(item):
@@ -67,17 +86,34 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"--frameworks leaves out {name}")
             if partial and not native.is_installed(name):
                 pytest.skip(f"{name} is not installed")
-    if item.get_closest_marker("gpu") and not native.reaches("jax", "gpu"):
+    on_a_stand_in = item.config.getoption("rehearse_gpu") and hasattr(item, "callspec")
+    on_a_stand_in = on_a_stand_in and item.callspec.params.get("placement") == "gpu"
+    if item.get_closest_marker("gpu") and not (on_a_stand_in or native.reaches("jax", "gpu")):
         pytest.skip("no GPU")
 
 
-@pytest.fixture(params=["host", "general"])
-def route(request):
-    """The CPU's shortcut, and the way that a GPU's tensors take."""
-    with general_route() if request.param == "general" else contextlib.nullcontext():
-        yield request.param
+@pytest.fixture(autouse=True)
+def placement(request, monkeypatch):
+    """Where a test's tensors lie, and which way they go: "cpu", "device" or "gpu"."""
+    name = getattr(request, "param", "cpu")
+    stands_in = name == "gpu" and request.config.getoption("rehearse_gpu")
+    monkeypatch.setattr(_dispatch, "device_path_on_cpu", name == "device" or stands_in)
+    support.use_gpu_branches_on_the_device_path(monkeypatch)
+    if name == "gpu":
+        support.move_to(monkeypatch, "cpu" if stands_in else "gpu", chosen(request.config))
+    return name
 
 
 @pytest.fixture
-def frameworks(request):
-    return chosen(request.config)
+def path(placement):
+    return placement
+
+
+@pytest.fixture
+def device_path(placement, monkeypatch):
+    monkeypatch.setattr(_dispatch, "device_path_on_cpu", True)
+
+
+@pytest.fixture
+def frameworks(request, placement):
+    return [n for n in chosen(request.config) if n == "numpy" or native.reaches(n, support.device)]

@@ -4,14 +4,58 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
+import jax
 import numpy as np
+import pytest
 from harness import ROOT, native
-from harness.native import BFLOAT16, tensor, values
+from harness.native import BFLOAT16, values
+
+from interop._adapters import numpy as numpy_adapter
+from interop._dispatch import apply
+from interop._memory import KNOWN
+from interop._operands import DeviceProgram
 
 DTYPES = [
     np.dtype(name) for name in ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
 ] + [BFLOAT16]
+
+
+device = "cpu"
+"""Where `tensor` puts things."""
+
+
+def tensor(framework, array):
+    if framework != "numpy" and not native.reaches(framework, device):
+        pytest.skip(f"{framework} cannot reach the GPU")
+    return native.tensor(framework, array, device)
+
+
+def move_to(monkeypatch, target, frameworks):
+    """Makes a test's tensors on `target`, and runs its calls on NumPy arrays there too."""
+    monkeypatch.setattr(sys.modules[__name__], "device", target)
+    carrier = "torch" if "torch" in frameworks and native.reaches("torch", target) else "jax"
+
+    def carried(op, given, on_host=numpy_adapter.apply):
+        def is_movable(x):
+            return type(x) is np.ndarray and x.dtype in KNOWN and x.ndim
+
+        if not is_movable(given[0]):
+            return on_host(op, given)
+        moved = [tensor(carrier, x) if is_movable(x) else x for x in given]
+        with jax.enable_x64(carrier == "jax" and op.x64):
+            return [np.array(values(result)) for result in apply(op, moved)]
+
+    monkeypatch.setattr(numpy_adapter, "apply", carried)
+
+
+def use_gpu_branches_on_the_device_path(monkeypatch):
+    def traced(self, *args, build=DeviceProgram.__init__):
+        with mock.patch("jax.lax.platform_dependent", lambda *a, default, cpu: default(*a)):
+            build(self, *args)
+
+    monkeypatch.setattr(DeviceProgram, "__init__", traced)
 
 
 def random_bits(rng, shape, dtype):

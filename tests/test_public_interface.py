@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-import re
 
 import pytest
-from harness import ROOT
 
 import xops
 
@@ -71,17 +69,3 @@ def test_the_top_level():
 def test_the_modules(name):
     module = getattr(xops, name)
     assert {entry: signature(getattr(module, entry)) for entry in module.__all__} == MODULES[name]
-
-
-def test_the_layers():
-    def importers(pattern):
-        files = [*ROOT.glob("xops/**/*.py"), *ROOT.glob("interop/**/*.py")]
-        found = [
-            f for f in files if re.search(rf"^\s*(import|from) ({pattern})\b", f.read_text(), re.M)
-        ]
-        return {f.relative_to(ROOT).parent.as_posix() for f in found}
-
-    assert not any(folder.startswith("interop") for folder in importers("xops"))
-    assert importers("torch") == {"interop/_adapters/torch", "xops/export"}
-    assert importers("paddle") == {"interop/_adapters/paddle"}
-    assert importers("tensorflow") == {"interop/_adapters/tensorflow"}

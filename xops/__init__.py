@@ -16,8 +16,7 @@ from xops._durations.expand import expand
 from xops._durations.gaussian import gaussian_expand
 from xops._durations.pool import pool_by_duration
 from xops._durations.scale import scale_durations
-from xops._sampling.categorical import categorical
-from xops._sampling.filtering import filter_logits
+from xops._sampling.api import categorical, filter_logits
 from xops._slicing.as_strided import as_strided
 from xops._slicing.slices import select, strided_slice
 

@@ -9,24 +9,34 @@ import jax
 import numpy as np
 from jax.export import is_symbolic_dim
 
-from interop._extend import KNOWN, Array, Spec, host_value, is_float, memory_beside, snapshot
+from interop._extend import (
+    KNOWN,
+    Array,
+    Buffer,
+    Spec,
+    fetch,
+    is_float,
+    leaves,
+    memory_beside,
+    snapshot,
+)
 
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 
-_ARRAYS = (np.ndarray, Spec, jax.Array)
+_ARRAYS: tuple[Any, ...] = (np.ndarray, Buffer, Spec, jax.Array)
 _STAND_INS = (Spec, jax.core.Tracer)
 # Reading the memory limits costs 100 us, and any machine that can import JAX has this much.
 _SURELY_FITS = 1 << 28
 
 
 def is_concrete(x: Array) -> bool:
-    return not isinstance(x, _STAND_INS)
+    return type(x) is int or not isinstance(x, _STAND_INS)
 
 
 def as_array(name: str, value: Any) -> Array:
     """A tensor as it is, and a number or a list as a NumPy array."""
-    if type(value) is not np.ndarray and not isinstance(value, _ARRAYS):
+    if type(value) not in _ARRAYS and not isinstance(value, _ARRAYS):
         value = _from_literal(name, value)
     if value.dtype not in KNOWN:
         raise TypeError(
@@ -34,10 +44,6 @@ def as_array(name: str, value: Any) -> Array:
             "type of at most 64 bits a number. Cast it first."
         )
     return value
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [x for v in value for x in _leaves(v)] if isinstance(value, list | tuple) else [value]
 
 
 def _from_literal(name: str, value: Any) -> Array:
@@ -58,11 +64,11 @@ def _from_literal(name: str, value: Any) -> Array:
         raise ValueError(f"{name} has rows of unequal length; pad them to one length.") from None
     if array.dtype != object:
         return array
-    leaves = _leaves(value)
-    if all(isinstance(leaf, int | float) for leaf in leaves):
+    items = leaves(value)
+    if not items and None not in array.ravel().tolist():
         raise ValueError(f"{name} holds an integer beyond 64 bits; expected a smaller one.")
-    if any(isinstance(leaf, Spec) or is_symbolic_size(leaf) for leaf in leaves):
-        return Spec(array.shape, next((x.dtype for x in leaves if isinstance(x, Spec)), INT64))
+    if any(isinstance(leaf, Spec) or is_symbolic_size(leaf) for leaf in items):
+        return Spec(array.shape, next((x.dtype for x in items if isinstance(x, Spec)), INT64))
     return array
 
 
@@ -80,7 +86,7 @@ def integer(name: str, value: Any) -> Any:
             f"{name} is traced; expected a concrete integer, since it sets a shape. "
             "Under jit, make it static."
         )
-    value = host_value(value)
+    value = fetch(value)
     if getattr(value, "shape", None) in ((), (1,)) and value.dtype.kind in "iu":
         return None if isinstance(value, Spec) else int(value.item())
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):

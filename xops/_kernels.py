@@ -1,13 +1,14 @@
 """What the kernels of several ops share."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Int, Shaped
 
 
 def index_dtype() -> np.dtype:
@@ -72,3 +73,54 @@ def is_sharded(x: Any) -> bool:
     """Whether the compiler will split a traced array over devices. Not so inside `shard_map`."""
     mesh = jax.typeof(x).sharding.mesh
     return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
+class Rows(NamedTuple):
+    """A table of `count` rows as two windows of one size: its first rows, and its last."""
+
+    first: Shaped[Array, "window width"]
+    last: Shaped[Array, "window width"]
+    count: Int[Array, ""] | int  # type: ignore[assignment]
+
+    def take(self, rows: Int[Array, "*shape"]) -> Shaped[Array, "*shape width"]:
+        """A row outside the table gives any other."""
+        window = len(self.first)
+        late = take(self.last, rows - (self.count - window))
+        return jnp.where(rows[..., None] < window, take(self.first, rows), late)
+
+    def split(self, parts: int) -> "Rows":
+        """The same table with each row cut into `parts` rows."""
+        first, last = (x.reshape(len(x) * parts, -1) for x in (self.first, self.last))
+        return Rows(first, last, self.count * parts)
+
+
+def vector(first: Array, last: Array | None, count: Array, size: int) -> Shaped[Array, " size"]:
+    """Elements that the host has padded, or that come as two windows, with anything after them."""
+    if last is None:
+        return first
+    return Rows(first, last, count).take(lax.iota(jnp.int32, size))[:, 0]
+
+
+def unpadded_rows(sizes: Sequence[Array], shape: Sequence[int]) -> Int[Array, "*shape"]:
+    """For each place in a padded `shape`, its row-major place among the true `sizes`, or -1."""
+    rows, inside = jnp.int32(0), jnp.bool_(True)
+    for axis, size in enumerate(sizes):
+        index = lax.broadcasted_iota(jnp.int32, shape, axis)
+        rows, inside = rows * size + index, inside & (index < size)
+    return jnp.where(inside, rows, -1)
+
+
+def pad(table: Rows, sizes: Sequence[Array], shape: Sequence[int]) -> Array:
+    """A table whose rows run over axes of `sizes`, with zeros added up to `shape`."""
+    rows = unpadded_rows(sizes, shape[: len(sizes)])
+    zero = jnp.zeros((), table.first.dtype)
+    return jnp.where(rows[..., None] < 0, zero, table.take(rows)).reshape(shape)
+
+
+def unpad(x: Array, sizes: Sequence[Array], count: int) -> Shaped[Array, "count width"]:
+    """The part of `x` within `sizes` on its leading axes, as the first rows of a table."""
+    rest, source, stride = lax.iota(jnp.int32, count), jnp.int32(0), 1
+    for size, bucket in reversed(list(zip(sizes, x.shape))):  # noqa: B905
+        source += lax.rem(rest, size) * stride
+        rest, stride = lax.div(rest, size), stride * bucket
+    return take(x.reshape(stride, -1), source)

@@ -5,7 +5,9 @@ from typing import Any
 import equinox as eqx
 from jax import Array
 
-import xops
+from xops._durations.expand import expand
+from xops._durations.scale import scale_durations
+from xops._sampling.api import categorical
 
 __all__ = ["LengthRegulator", "Sampler"]
 
@@ -37,14 +39,14 @@ class LengthRegulator(eqx.Module):
     ) -> Any:
         """`(T, ...), (T,) -> (L, ...)`. A `scale` above 1 is slower speech. `key` is ignored."""
         if scale is not None or self.rounding is not None or self.min_duration:
-            durations = xops.scale_durations(
+            durations = scale_durations(
                 durations,
                 1.0 if scale is None else scale,
                 rounding=self.rounding or "half_even",
                 min_duration=self.min_duration,
                 check=self.check,
             )
-        return xops.expand(
+        return expand(
             encodings,
             durations,
             max_len=self.max_len,
@@ -79,7 +81,7 @@ class Sampler(eqx.Module):
         self, logits: Array | None = None, *, probs: Array | None = None, key: Array, step: Any = 0
     ) -> Any:
         """A positional input is logits, as from the layer before in an `eqx.nn.Sequential`."""
-        return xops.categorical(
+        return categorical(
             logits=logits,
             probs=probs,
             key=key,

@@ -7,12 +7,21 @@ from typing import Any
 import numpy as np
 
 from interop._dispatch import run
+from interop._dlpack import to_array
 from interop._frameworks import NOT_CONTIGUOUS, Adapter
-from interop._memory import address_of, aligned_copy, array_at, row_major_refusal, writable_alias
-from interop._op import Op, Spec
+from interop._memory import (
+    address_of,
+    aligned_copy,
+    aligned_empty,
+    array_at,
+    row_major_refusal,
+    writable_alias,
+)
+from interop._op import Buffer, Op, Shape, Spec
+from interop._streams import NO_STREAM, Stream
 
 NAME = "numpy"
-MUTABLE = True
+MUTABLE = HAS_VIEWS = True
 _SELF: Adapter = sys.modules[__name__]
 
 
@@ -34,8 +43,41 @@ def is_symbolic(x: np.ndarray) -> bool:
     return False
 
 
-def apply(op: Op, args: Sequence[Any]) -> Sequence[np.ndarray]:
-    return run(_SELF, op, args)
+is_recorded = is_symbolic
+
+
+def is_deterministic() -> bool:
+    return False
+
+
+def apply(op: Op, values: Sequence[Any]) -> Sequence[np.ndarray]:
+    return run(_SELF, op, values)
+
+
+def buffer(x: np.ndarray) -> Buffer:
+    x = to_host(x)
+    strides = None if x.flags.c_contiguous else x.strides
+    return Buffer(_SELF, x, address_of(x), x.shape, x.dtype, x.ndim, strides)
+
+
+compact = aligned_copy
+
+
+def stream(device: str) -> Stream:
+    return NO_STREAM
+
+
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[np.ndarray, int]:
+    array = aligned_empty(shape, dtype)
+    return array, address_of(array)
+
+
+def leading(x: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.ndarray(shape, x.dtype, x)
+
+
+def gpu_memory(device: str) -> int | None:
+    return None
 
 
 def to_host(x: np.ndarray) -> np.ndarray:
@@ -60,8 +102,7 @@ def export(x: np.ndarray) -> Any:
 
 
 def adopt(producer: Any) -> np.ndarray:
-    # Not `np.from_dlpack`: it has no bfloat16, and its arrays are read-only.
-    return writable_alias(np.asarray(producer))
+    return to_array(producer)
 
 
 def layout(x: np.ndarray) -> tuple[int, Sequence[int]]:

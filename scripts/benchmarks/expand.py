@@ -4,19 +4,23 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from harness import native
+from harness import machine, native
 
 import xops
 from benchmarks import expand_peers as peers
 from benchmarks.cases import Case, Entry, Settings, Target, equals, label, write_floor
 
 SMALL, LARGE, SINGLE = (8, 50, 80), (32, 128, 384), (1, 100, 384)
+# A result of 1 GB, and one so small that only the crossing counts.
+HUGE, TINY = (128, 192, 1024), (2, 16, 8)
 # Beyond these many tokens a loop takes seconds.
 _LONGEST_LOOP = {"paddle": 500}
 
 _ANY = "the fastest form in any framework"
 _TORCH = "the fastest torch form"
+_ROUND_TRIP = "DLPack round trip through jit"
 
 
 def inputs(settings: Settings, shape: Sequence[int], dtype: Any = None) -> tuple[Any, Any]:
@@ -69,7 +73,9 @@ def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[T
     return Case(title, entries, equals(expected, 1e-4), 2 * cotangent.nbytes, targets)
 
 
-def _ragged(settings: Settings, count: int, racing: Sequence[str], target: Target) -> Case:
+def _ragged(
+    settings: Settings, count: int, racing: Sequence[str], targets: Sequence[Target]
+) -> Case:
     rng, pool = np.random.default_rng(2), settings.normal((16, 200, 256))
     batches = [(pool[:, :t], rng.integers(0, 12, (16, t))) for t in rng.integers(20, 201, count)]
 
@@ -97,7 +103,7 @@ def _ragged(settings: Settings, count: int, racing: Sequence[str], target: Targe
         entries,
         equals(xops.reference.expand(*batches[-1])),
         sum(16 * 256 * int(d.sum(1).max()) * x.itemsize for x, d in batches),
-        [target],
+        targets,
         most_compiles=20,
     )
 
@@ -129,12 +135,47 @@ def _channels_first(settings: Settings, shape: Sequence[int], backward: bool) ->
     return Case(title, entries, is_right, frames.nbytes * (1 + backward), [Target(_ANY, 1)])
 
 
+def _crossing(settings: Settings) -> Case:
+    x, d = inputs(settings, TINY)
+    options: dict[str, Any] = {"max_len": 128, "check": False}
+    jitted = jax.jit(functools.partial(xops.expand, **options))
+
+    def entries(name: str) -> Iterator[Entry]:
+        args = on_device(settings, name, x, d.astype(np.int32))
+        yield Entry("xops", functools.partial(xops.expand, *args, **options), "xops")
+        if name == "torch":
+            back = native.load(name).from_dlpack
+            yield Entry(_ROUND_TRIP, lambda: back(jitted(*map(jax.dlpack.from_dlpack, args))))
+
+    expected = xops.reference.expand(x, d, **options)
+    title = f"expand {label(TINY, x.dtype)}, max_len, unchecked"
+    return Case(title, entries, equals(expected), 0, [Target(_ROUND_TRIP, 1, "torch")])
+
+
+def _on_the_device_path(settings: Settings, racing: Sequence[str]) -> Iterator[Case]:
+    def on_gpu(factor: float) -> list[Target]:
+        # The CPU copies each result once more, so its times say nothing of a GPU's.
+        return [Target(_TORCH, factor, "torch")] if settings.device == "gpu" else []
+
+    yield _crossing(settings)
+    yield _forward(settings, LARGE, on_gpu(0.7))
+    yield _with_backward(settings, LARGE, on_gpu(0.7))
+    yield _ragged(settings, 300, racing, on_gpu(0.7))
+    if settings.device == "gpu":
+        yield _forward(settings, HUGE, on_gpu(1))
+        yield _with_backward(settings, HUGE, on_gpu(1.5))
+
+
 def cases(settings: Settings) -> Iterator[Case]:
-    if settings.shape or settings.device == "gpu":
-        shape = settings.shape or LARGE
+    # Half a second a turn, so the other frameworks have a shorter race among the further cases.
+    racing = ["torch"] if "torch" in settings.frameworks else settings.frameworks
+    if settings.shape:
         floor = Target("the floor", 0.8 if settings.device == "gpu" else 0.6, role="floor")
-        yield _forward(settings, shape, [Target(_ANY, 1), floor])
-        yield _with_backward(settings, shape, [Target(_TORCH, 1, "torch")])
+        yield _forward(settings, settings.shape, [Target(_ANY, 1), floor])
+        yield _with_backward(settings, settings.shape, [Target(_TORCH, 1, "torch")])
+        return
+    if machine.path_on(settings.device) == "device":
+        yield from _on_the_device_path(settings, racing)
         return
     loop = Target("the torch loop", 50, "torch", (peers.LOOP,))
     small = [loop, Target(_ANY, 1), Target(_TORCH, 1, "torch"), Target(f"aim: {_ANY}", 1.5)]
@@ -142,9 +183,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     floors = [Target("the floor", 0.6, role="floor"), Target("aim: the floor", 0.9, role="floor")]
     yield _forward(settings, LARGE, [Target(_ANY, 2), *floors])
     yield _with_backward(settings, LARGE, [Target(_TORCH, 3, "torch")])
-    # Half a second a turn, so the other frameworks have a shorter race among the further cases.
-    racing = ["torch"] if "torch" in settings.frameworks else settings.frameworks
-    yield _ragged(settings, 300, racing, Target(_TORCH, 1, "torch"))
+    yield _ragged(settings, 300, racing, [Target(_TORCH, 1, "torch")])
 
 
 def further_cases(settings: Settings) -> Iterator[Case]:
@@ -154,4 +193,4 @@ def further_cases(settings: Settings) -> Iterator[Case]:
     yield _channels_first(settings, large, backward=False)
     yield _channels_first(settings, large, backward=True)
     if not settings.shape:
-        yield _ragged(settings, 50, settings.frameworks, Target(_ANY, 1))
+        yield _ragged(settings, 50, settings.frameworks, [Target(_ANY, 1)])

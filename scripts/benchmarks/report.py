@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.machine import hardware, heading
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -22,13 +23,8 @@ def _number(value: float | None, suffix: str = "") -> str:
     return "" if value is None else f"{value:,.{0 if value >= 100 else 2}f}{suffix}"
 
 
-def hardware(machine: dict[str, Any]) -> str:
-    return machine["gpu"] or f"{machine['cpu']}, {machine['cores']} cores"
-
-
 def print_machine(console: Console, machine: dict[str, Any]) -> None:
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    console.print(f"{hardware(machine)}; Python {machine['python']}; {versions}", highlight=False)
+    console.print(heading(machine), highlight=False)
 
 
 def print_case(console: Console, result: Result, device: str) -> None:
@@ -40,8 +36,8 @@ def print_case(console: Console, result: Result, device: str) -> None:
         padding=(0, 1, 0, 0),
     )
     memory = any(row["peak_bytes"] is not None for row in result["rows"])
-    for heading in ("median", "spread", "÷ xops", "GB/s", "first call", *["peak MB"] * memory):
-        table.add_column(heading, justify="right", no_wrap=True)
+    for column in ("median", "spread", "÷ xops", "GB/s", "first call", *["peak MB"] * memory):
+        table.add_column(column, justify="right", no_wrap=True)
     for row in result["rows"]:
         if row["note"]:
             table.add_row(row["framework"], f"{row['name']} ({row['note']})".strip(), style="dim")

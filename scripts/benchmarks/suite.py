@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from benchmarks import crossing, durations, expand, race, report, sampling, slicing
+from benchmarks import crossing, durations, expand, history, race, report, sampling, slicing
 from benchmarks.cases import Case, Settings
 
 
@@ -33,7 +33,10 @@ FAMILIES = {
 
 
 def run(
-    jobs: Sequence[tuple[str, Settings]], seconds: float, console: Console
+    jobs: Sequence[tuple[str, Settings]],
+    seconds: float,
+    console: Console,
+    against: str | None = None,
 ) -> list[report.Result]:
     results = []
     columns = (SpinnerColumn(), *Progress.get_default_columns()[:2], TimeElapsedColumn())
@@ -41,7 +44,10 @@ def run(
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
         task = progress.add_task("starting", total=len(jobs))
         for done, (op, settings) in enumerate(jobs):
-            for i, case in enumerate(FAMILIES[op].cases(settings)):
+            cases = FAMILIES[op].cases(settings)
+            if against is not None:
+                cases = history.with_commit(cases, against, op, settings)
+            for i, case in enumerate(cases):
                 progress.update(
                     task, description=case.title, completed=done + i / (i + 2), refresh=True
                 )

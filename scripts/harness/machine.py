@@ -15,12 +15,32 @@ import psutil
 
 import xops
 from harness import native
+from interop import _dispatch
+
+
+def path_on(device: str) -> str:
+    """Which of xops's paths serves `device`: "device", or the CPU's own, "cpu"."""
+    return "device" if device == "gpu" or _dispatch.device_path_on_cpu else "cpu"
+
+
+def heading(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return f"{hardware(machine)}; Python {machine['python']}; {versions}"
+
+
+def hardware(machine: dict[str, Any]) -> str:
+    if machine["gpu"]:
+        return machine["gpu"]
+    # Files from before XOPS_PATH have no "path".
+    path = ", on the device path (XOPS_PATH=device)" * (machine.get("path") == "device")
+    return f"{machine['cpu']}, {machine['cores']} cores{path}"
 
 
 def describe(device: str, frameworks: Sequence[str]) -> dict[str, Any]:
     names = [name for name in dict.fromkeys(["jax", *frameworks]) if native.is_installed(name)]
     return {
         "device": device,
+        "path": path_on(device),
         "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.processor()),
         "cores": os.cpu_count(),
         "gpu": jax.devices()[0].device_kind if device == "gpu" else None,

@@ -15,7 +15,7 @@ from rich.progress import track
 
 import xops
 from interop import _cpu
-from interop._jit import MOST_PROGRAMS
+from interop._compile import MOST_PROGRAMS
 from soaks import Finding
 
 _STAGES = 10

@@ -83,7 +83,7 @@ def test_a_second_derivative():
     assert paddle.grad(first.sum(), x)[0].tolist() == [12, 48]
 
 
-def test_a_strided_input_keeps_its_layout(route):
+def test_a_strided_input_keeps_its_layout(path):
     view = tensor("paddle", X)[:, ::2]
     xops.select(view, 0, 0)
     assert not view.is_contiguous()

@@ -6,11 +6,12 @@ import gc
 import jax
 import numpy as np
 import pytest
-from harness.native import tensor, values
-from support import assert_same
+from harness.native import values
+from support import assert_same, tensor
 
 import xops
 from interop import _cpu, _pool
+from interop._compile import Program
 from interop._memory import address_of, aligned_copy
 from xops import interop
 
@@ -76,7 +77,7 @@ def test_a_few_wide_frames_hold_little_more_than_their_own_memory(op):
     assert _pool.idle_bytes() - idle <= 2 * nbytes
 
 
-def test_inputs_may_be_overwritten_at_once(mutable, route):
+def test_inputs_may_be_overwritten_at_once(mutable, path):
     x, durations = tensor(mutable, np.ones((512, 2048), "f4")), tensor(mutable, np.ones(512, int))
     for _ in range(10):
         x[...], durations[...] = 1, 1
@@ -93,11 +94,15 @@ def test_a_result_is_complete_when_its_input_had_to_be_copied():
         assert shift(unaligned, by).tolist() == [1 + by] * 4
 
 
-def test_kernels_read_the_callers_own_memory(framework, route):
-    from interop._dispatch import device_value, host_value
-
+@pytest.mark.host_only
+def test_kernels_read_the_callers_own_memory(framework, path, monkeypatch):
     x = tensor(framework, filled(1)) if framework != "numpy" else aligned_copy(filled(1))
-    assert interop.shares_memory(x, host_value(x) if route == "host" else device_value(x, "cpu"))
+    seen, launch = [], Program.launch
+    monkeypatch.setattr(
+        Program, "launch", lambda p, arrays: seen.extend(arrays) or launch(p, arrays)
+    )
+    xops.filter_logits(x)
+    assert interop.shares_memory(x, seen[0])
 
 
 def test_xla_reads_aligned_host_memory_in_place():
@@ -121,7 +126,7 @@ def test_threads(frameworks):
         list(pool.map(work, range(5)))
 
 
-def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, route):
+def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, path):
     def traced(x):
         frames = xops.expand(tensor(mutable, np.array([2**40])), [2])
         assert_same(frames, np.array([2**40] * 2), mutable)
@@ -130,7 +135,7 @@ def test_other_frameworks_run_at_once_inside_a_jax_trace(mutable, route):
     assert jax.jit(traced)(np.arange(3)) == 2
 
 
-def test_ops_run_while_the_caller_has_disabled_jit(frameworks, route):
+def test_ops_run_while_the_caller_has_disabled_jit(frameworks, path):
     x, d = np.arange(24, dtype="f4").reshape(2, 3, 4), [[2, 0, 1], [1, 1, 0]]
     drawn = xops.categorical(logits=x / 9, seed=5)
     xops.clear_cache()

@@ -57,7 +57,7 @@ def test_the_public_fallbacks_of_private_jax_calls():
             raise ImportError
         _private_jax._blocking_cpu = _private_jax._direct_put = gone
         assert _private_jax.host_device() == jax.devices("cpu")[0]
-        assert _private_jax.host_put() is _private_jax._public_put
+        assert _private_jax._chosen_put() is _private_jax._public_put
         x = aligned_copy(np.arange(2**18, dtype="f4").reshape(4, -1))
         shared = xops.interop.to(x, "jax")
         assert xops.interop.shares_memory(x, shared)

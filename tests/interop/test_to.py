@@ -8,10 +8,9 @@ import jax
 import numpy as np
 import pytest
 from harness import ROOT, native
-from harness.native import BFLOAT16, tensor, values
-from support import DTYPES, assert_close, assert_same, layouts, random_bits
+from harness.native import BFLOAT16, values
+from support import DTYPES, assert_close, assert_same, layouts, random_bits, tensor
 
-from interop._dispatch import general_route
 from interop._memory import aligned_copy
 from xops import interop
 
@@ -58,18 +57,18 @@ def test_the_table_of_copies_holds_for_every_pair(source, target, dtype):
                 interop.to(x, target, copy=False)
 
 
-def test_bits_survive_on_either_route(source, target, route):
+@pytest.mark.host_only
+def test_bits_survive_on_either_path(source, target, path):
     for dtype in DTYPES:
         for shape in [(), (0, 3), (1, 70, 1)]:
             array = random_bits(np.random.default_rng(0), shape, dtype)
             assert_same(interop.to(tensor(source, array), target), array, target)
 
 
-def test_the_dlpack_route_takes_every_layout(source, target):
+def test_dlpack_takes_every_layout(source, target, device_path):
     array = np.arange(1, 61, dtype="f4").reshape(3, 4, 5)
     for x in layouts(source, array).values():
-        with general_route():
-            assert_close(interop.to(x, target), array, 0)
+        assert_close(interop.to(x, target), array, 0)
 
 
 def test_sharing_is_real_and_a_copy_is_too(mutable, target):

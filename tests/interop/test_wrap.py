@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 from harness import native
 from harness.machine import compiles
-from harness.native import tensor
-from support import assert_close, assert_same, gradients
+from support import assert_close, assert_same, gradients, tensor
 
 from xops import interop
 
 X = np.arange(6, dtype="f4").reshape(2, 3)
 
 
-def test_nests_static_leaves_and_several_results(framework, route):
+def test_nests_static_leaves_and_several_results(framework, path):
     @interop.wrap
     def fn(batch, *, mode):
         picked = batch["x"][:, batch["ids"]]
@@ -31,7 +30,7 @@ def test_the_first_tensor_that_is_not_numpys_leads(source, target):
     assert_same(got, 3 * X, target if source == "numpy" else source)
 
 
-def test_wide_data_is_not_narrowed(framework, route):
+def test_wide_data_is_not_narrowed(framework, path):
     wide = np.array([2**40 + 1])
     assert_same(interop.wrap(lambda x: x + 1)(tensor(framework, wide)), wide + 1, framework)
 
@@ -42,7 +41,7 @@ def test_float32_stays_float32_beside_new_arrays(differentiable):
     assert_same(gradients(differentiable, fn, [X], X)[0], X)
 
 
-def test_gradients_of_several_inputs_beside_integers(differentiable, route):
+def test_gradients_of_several_inputs_beside_integers(differentiable, path):
     fn = interop.wrap(lambda a, ids, b: (ids + 1, a[ids] * b, a.sum()))
     ids, b = tensor(differentiable, np.array([1, 1], "i4")), np.array([2, 3, 4], "f4")
     by_a, by_b = gradients(differentiable, lambda a, b: fn(a, ids, b)[1], [X, b], np.ones_like(X))
@@ -50,7 +49,7 @@ def test_gradients_of_several_inputs_beside_integers(differentiable, route):
     assert_close(by_b, 2 * X[1], 0)
 
 
-def test_an_identity_returns_new_memory(framework, route):
+def test_an_identity_returns_new_memory(framework, path):
     x = tensor(framework, np.ones(64, "f4"))
     first, second = interop.wrap(lambda x: (x, x))(x)
     assert not interop.shares_memory(x, first)

@@ -9,8 +9,11 @@ from support import assert_close, assert_same, gradients, random_bits
 import xops
 from interop import _cpu
 from interop._memory import ALIGNMENT, address_of, aligned_empty
+from interop._op import Call
 from xops import reference
-from xops._durations import gaussian, sums
+from xops._durations import cpu
+
+pytestmark = pytest.mark.host_only
 
 
 def shifted(x, by):
@@ -21,15 +24,16 @@ def shifted(x, by):
 
 
 @pytest.fixture
-def by_pieces(monkeypatch):
-    monkeypatch.setattr(sums, "_PIECES_FROM", 0)
-    monkeypatch.setattr(sums, "_NARROWEST_ROW", 64)
+def by_chunks(monkeypatch):
+    monkeypatch.setattr(cpu, "_CHUNKS_FROM", 0)
+    monkeypatch.setattr(cpu, "_ACROSS_FROM", 0)
+    monkeypatch.setattr(cpu, "_NARROWEST_ROW", 64)
 
 
-@pytest.mark.usefixtures("by_pieces")
+@pytest.mark.usefixtures("by_chunks")
 @pytest.mark.parametrize(("dtype", "lead"), [("f4", 0), ("f8", 3), (BFLOAT16, 8), ("i2", 1)])
 @pytest.mark.parametrize("axis", [1, 2])
-def test_pieces_add_up_every_frame_once(dtype, lead, axis):
+def test_chunks_add_up_every_frame_once(dtype, lead, axis):
     rng = np.random.default_rng(0)
     reduce = "sum" if dtype == "i2" else "mean"
     for longest in (1, 2, 9, 40, 300) * 4:
@@ -43,17 +47,17 @@ def test_pieces_add_up_every_frame_once(dtype, lead, axis):
         assert_close(got, expected, 1e-6)
 
 
-@pytest.mark.usefixtures("by_pieces")
-def test_pieces_keep_nan_and_inf_to_their_own_tokens():
+@pytest.mark.usefixtures("by_chunks")
+def test_chunks_keep_nan_and_inf_to_their_own_tokens():
     frames = np.tile([np.nan, 1, 2, np.inf, 4, np.nan], (16, 1))
     durations, expected = [0, 1, 0, 2, 1, 1], np.tile([0, np.nan, 0, 1.5, np.inf, 4], (16, 1))
     np.testing.assert_array_equal(xops.pool_by_duration(frames.T, durations), expected.T)
     np.testing.assert_array_equal(xops.pool_by_duration(frames, durations, axis=-1), expected)
 
 
-@pytest.mark.usefixtures("by_pieces")
+@pytest.mark.usefixtures("by_chunks")
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 16])
-def test_pieces_across_the_seam_of_the_windows_and_at_the_very_end(length):
+def test_chunks_across_the_seam_of_the_windows_and_at_the_very_end(length):
     frames = np.arange(17.0 * length).reshape(17, length)
     for first in range(length + 1):
         durations = [first, length - first]
@@ -65,7 +69,7 @@ def test_pieces_across_the_seam_of_the_windows_and_at_the_very_end(length):
 @pytest.mark.parametrize("size", [24, 32])
 def test_a_window_stays_within_its_own_cache_lines(lead, size):
     window = shifted(np.arange(size, dtype="f4"), lead)
-    flat, start = sums._in_place(window)
+    flat, start = cpu._in_place(window)
     assert_same(flat[start : start + size], window)
     assert address_of(flat) // ALIGNMENT == address_of(window) // ALIGNMENT
     assert address_of(flat[-1:]) // ALIGNMENT == address_of(window[-1:]) // ALIGNMENT
@@ -76,7 +80,7 @@ def test_a_large_batch_goes_there_and_back(frameworks):
     x = rng.integers(-9, 10, (8, 60, 1024)).astype("f4")
     durations = rng.integers(0, 30, (8, 60))
     frames = xops.expand(x, durations)
-    assert frames.nbytes > sums._PIECES_FROM
+    assert frames.nbytes > cpu._CHUNKS_FROM
     assert_same(frames, reference.expand(x, durations))
     totals = reference.pool_by_duration(frames, durations, reduce="sum")
     assert_same(xops.pool_by_duration(shifted(frames, 4), durations, reduce="sum"), totals)
@@ -104,20 +108,9 @@ def test_alignments_of_any_width(tokens):
     assert_same(xops.alignment(durations), reference.alignment(durations))
 
 
-def test_a_frame_count_on_the_edge_of_its_class():
+def test_a_frame_count_on_the_edge_of_its_bucket():
     for frames in range(253, 258):
         assert_same(xops.alignment([frames - 1, 1]), reference.alignment([frames - 1, 1]))
-
-
-@pytest.mark.parametrize("batch", [1, 5])
-@pytest.mark.parametrize("max_len", [None, 7, 64])
-def test_gaussian_examples_in_turn_do_not_spill_into_each_other(monkeypatch, batch, max_len):
-    monkeypatch.setattr(gaussian, "_IN_TURN_FROM", 0)
-    rng = np.random.default_rng(0)
-    x, durations = rng.normal(size=(batch, 9, 2, 3)), rng.random((batch, 9)) * 8
-    options = {"max_len": max_len, "mask": rng.random((batch, 9)) < 0.8}
-    expected = reference.gaussian_expand(x, durations, **options)
-    assert_close(xops.gaussian_expand(x, durations, **options), expected, 1e-9)
 
 
 def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
@@ -131,5 +124,5 @@ def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
 
 def test_a_compile_option_that_xla_has_dropped_is_left_out(monkeypatch):
     monkeypatch.setattr(_cpu, "_OPTIONS", {"xla_cpu_no_such_option": 1})
-    (result,) = _cpu.run_on_cpu(lambda x: (x + 1,), [np.arange(3)])
+    (result,) = _cpu.run_on_cpu(Call(lambda x: (x + 1,), (np.arange(3),)))
     assert result.tolist() == [1, 2, 3]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from harness.machine import compiles
-from harness.native import BFLOAT16, tensor, values
+from harness.native import BFLOAT16, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -14,6 +14,7 @@ from support import (
     gradients,
     layouts,
     numeric_gradient,
+    tensor,
 )
 
 import xops
@@ -35,7 +36,7 @@ def test_rounding_of_halves(module, rounding, expected):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("shape", [(), (5,), (5, 1), (5, 300)])
-def test_scaling_equals_the_reference(frameworks, route, rounding, shape):
+def test_scaling_equals_the_reference(frameworks, path, rounding, shape):
     rng = np.random.default_rng(0)
     durations = rng.integers(0, 20, (5, 300))
     scale = rng.integers(1, 30, shape) / 10
@@ -48,7 +49,7 @@ def test_scaling_equals_the_reference(frameworks, route, rounding, shape):
     assert_indices(traced, expected, "jax")
 
 
-def test_cumulative_rounding_never_drifts(route):
+def test_cumulative_rounding_never_drifts(path):
     counts = xops.scale_durations(np.ones(100_000), 0.7, rounding="cumulative")
     assert counts.sum() == 70_000
     assert set(counts) == {0, 1}
@@ -72,18 +73,18 @@ def test_min_duration_leaves_padding_alone(module):
         (([1],), {"min_duration": -1}, "min_duration"),
     ],
 )
-def test_bad_scaling(route, args, options, words):
+def test_bad_scaling(path, args, options, words):
     with pytest.raises(ValueError, match=words):
         xops.scale_durations(np.array(args[0]), *args[1:], **options)
 
 
-def test_unchecked_scaling(route):
+def test_unchecked_scaling(path):
     got = xops.scale_durations(np.array([-1, np.nan, 2, np.inf]), check=False)
     assert got.tolist() == [0, 0, 2, 2**31 - 128]
 
 
 @pytest.mark.parametrize("max_len", [None, 0, 4, 9])
-def test_alignment_times_encodings_is_expand(framework, route, max_len):
+def test_alignment_times_encodings_is_expand(framework, path, max_len):
     x = np.random.default_rng(0).normal(size=(3, 4, 2)).astype("f4")
     matrix = xops.alignment(tensor(framework, DURATIONS), max_len=max_len)
     assert_same(matrix, reference.alignment(DURATIONS, max_len=max_len), framework)
@@ -91,7 +92,7 @@ def test_alignment_times_encodings_is_expand(framework, route, max_len):
 
 
 @pytest.mark.parametrize("dtype", [bool, "int64", BFLOAT16])
-def test_alignment_dtypes(framework, route, dtype):
+def test_alignment_dtypes(framework, path, dtype):
     expected = reference.alignment(DURATIONS, dtype=dtype)
     spelt = tensor(framework, expected).dtype
     assert_same(xops.alignment(tensor(framework, DURATIONS), dtype=spelt), expected, framework)
@@ -108,7 +109,7 @@ def test_pooling_leaves_out_ignored_surplus_and_missing_frames(module):
 
 @settings(max_examples=12)
 @given(st.integers(0, 2**32))
-def test_random_pooling_equals_the_reference(frameworks, route, seed):
+def test_random_pooling_equals_the_reference(frameworks, path, seed):
     rng = np.random.default_rng(seed)
     batch, rest = (tuple(rng.integers(1, 4, rng.integers(3))) for _ in range(2))
     length, last = rng.integers(12), rng.random() < 0.4
@@ -128,7 +129,7 @@ def test_random_pooling_equals_the_reference(frameworks, route, seed):
 
 
 @pytest.mark.parametrize("options", [{}, {"reduce": "sum"}, {"ignore": 0}, {"axis": -1}])
-def test_pooling_gradients(differentiable, route, options):
+def test_pooling_gradients(differentiable, path, options):
     rng = np.random.default_rng(0)
     frames = rng.integers(0, 3, (3, 5, 5)).astype("f4")
     cotangent = rng.normal(size=reference.pool_by_duration(frames, DURATIONS, **options).shape)
@@ -161,7 +162,7 @@ def test_gaussian_on_a_worked_example(module):
     "options",
     [{}, {"max_len": 4, "delta": 2.0}, {"max_len": 12, "axis": -1}, {"mask": DURATIONS != 3}],
 )
-def test_gaussian_equals_the_reference(frameworks, route, options):
+def test_gaussian_equals_the_reference(frameworks, path, options):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 4, 4)).astype("f4")
     durations = (DURATIONS * rng.uniform(0.5, 1.5, (3, 4))).astype("f4")
@@ -172,16 +173,16 @@ def test_gaussian_equals_the_reference(frameworks, route, options):
         assert_close(got, expected)
 
 
-def test_gaussian_ignores_what_padding_holds(route):
+def test_gaussian_ignores_what_padding_holds(path):
     got = xops.gaussian_expand(np.array([3, np.nan]), [1.5, -7], mask=[True, False], max_len=3)
     assert got.tolist() == [3, 3, 0]
 
 
-def test_gaussian_length_is_not_tipped_by_float32(route):
+def test_gaussian_length_is_not_tipped_by_float32(path):
     assert xops.gaussian_expand(np.ones(10), np.full(10, 0.1, "f4")).tolist() == pytest.approx([1])
 
 
-def test_gaussian_gradients_reach_the_durations(differentiable, route):
+def test_gaussian_gradients_reach_the_durations(differentiable, path):
     rng = np.random.default_rng(0)
     x, durations = rng.normal(size=(2, 3, 2)), np.array([[1.5, 2.2, 0.7], [2.4, 1.3, 0]])
     cotangent, options = rng.normal(size=(2, 5, 2)), {"mask": durations > 0, "max_len": 5}
@@ -249,5 +250,5 @@ def test_ragged_batches_share_a_few_programs(op):
 
 
 @pytest.mark.parametrize("durations", [[0.1, 2.7, 0.2], [0.1] * 30])
-def test_gaussian_length_is_not_tipped_by_float64(route, durations):
+def test_gaussian_length_is_not_tipped_by_float64(path, durations):
     assert_close(xops.gaussian_expand(np.ones(len(durations)), durations), np.ones(3))

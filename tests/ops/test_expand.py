@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.machine import compiles
-from harness.native import BFLOAT16, tensor, values
+from harness.native import BFLOAT16, values
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -14,6 +14,7 @@ from support import (
     gradients,
     layouts,
     random_bits,
+    tensor,
 )
 
 import xops
@@ -31,7 +32,7 @@ def test_reference_on_a_worked_example():
 
 
 @given(st.integers(0, 2**32))
-def test_random_cases_equal_the_reference(frameworks, route, seed):
+def test_random_cases_equal_the_reference(frameworks, path, seed):
     rng = np.random.default_rng(seed)
     batch = tuple(rng.choice([0, 1, 2, 3], rng.integers(3), p=[0.05, 0.25, 0.35, 0.35]))
     rest = list(rng.choice([0, 1, 3, 16], rng.integers(3), p=[0.05, 0.25, 0.35, 0.35]))
@@ -54,14 +55,14 @@ def test_random_cases_equal_the_reference(frameworks, route, seed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_bit_survives(framework, route, dtype):
+def test_every_bit_survives(framework, path, dtype):
     x = random_bits(np.random.default_rng(0), (3, 4, 333), dtype)
     result = xops.expand(tensor(framework, x), tensor(framework, DURATIONS))
     assert_same(result, reference.expand(x, DURATIONS), framework)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, BFLOAT16])
-def test_every_layout(framework, route, dtype):
+def test_every_layout(framework, path, dtype):
     x = np.arange(1, 61).reshape(3, 4, 5) * (1 + 2j if dtype == np.complex64 else 1)
     x = x.astype(dtype)
     for view in layouts(framework, x).values():
@@ -69,27 +70,27 @@ def test_every_layout(framework, route, dtype):
         assert_close(view, x, 0)
 
 
-def test_broadcast_input(route):
+def test_broadcast_input(path):
     x = np.broadcast_to(np.arange(5.0), (3, 4, 5))
     durations = np.broadcast_to([1, 2, 0, 1], (3, 4))
     assert_same(xops.expand(x, durations), reference.expand(x, durations))
 
 
-def test_a_trailing_zero_duration_is_not_padding(route):
+def test_a_trailing_zero_duration_is_not_padding(path):
     assert xops.expand([7, 8, 9], [1, 1, 0], max_len=4, pad_value=-1).tolist() == [7, 8, -1, -1]
 
 
-def test_inf_stays_in_its_own_frames(route):
+def test_inf_stays_in_its_own_frames(path):
     assert xops.expand([[1.0], [np.inf], [3.0]], [1, 2, 1])[:, 0].tolist() == [1, np.inf, np.inf, 3]
 
 
-def test_bfloat16_boundaries_are_exact(route):
+def test_bfloat16_boundaries_are_exact(path):
     x, durations = np.arange(100).astype(BFLOAT16), np.full(100, 7).astype(BFLOAT16)
     assert_same(xops.expand(x, durations), x.repeat(7))
     assert_same(jax.jit(lambda d: xops.expand(x, d, max_len=700))(durations), x.repeat(7))
 
 
-def test_an_all_zero_batch_has_no_frames(framework, route):
+def test_an_all_zero_batch_has_no_frames(framework, path):
     result = xops.expand(tensor(framework, np.ones((2, 3, 4), "f4")), np.zeros((2, 3), int))
     assert tuple(result.shape) == (2, 0, 4)
 
@@ -115,7 +116,7 @@ def test_an_all_zero_batch_has_no_frames(framework, route):
         (None, TypeError, "durations is a NoneType"),
     ],
 )
-def test_bad_durations(route, durations, error, words):
+def test_bad_durations(path, durations, error, words):
     with pytest.raises(error, match=words):
         xops.expand(np.ones((3, 4096), "f4"), durations)
 
@@ -134,24 +135,24 @@ def test_bad_durations(route, durations, error, words):
         ({"pad_value": [1, 2]}, ValueError, "one number"),
     ],
 )
-def test_bad_options(route, options, error, words):
+def test_bad_options(path, options, error, words):
     with pytest.raises(error, match=words):
         xops.expand(np.ones((3, 4, 2), np.uint8), DURATIONS, **options)
 
 
-def test_padding_keeps_its_bits(route):
+def test_padding_keeps_its_bits(path):
     assert xops.expand([1], [1], max_len=2, pad_value=2**62 + 1).tolist() == [1, 2**62 + 1]
     assert np.signbit(xops.expand([1.0], [1], max_len=2, pad_value=-0.0)[1])
 
 
 @pytest.mark.parametrize("durations", [[-1, 2, 1], [np.nan, 2.9, 1.2], [-np.inf, 2, np.inf]])
-def test_unchecked_and_traced_durations_agree(route, durations):
+def test_unchecked_and_traced_durations_agree(path, durations):
     x, expected = np.array([1, 2, 3], "i4"), np.array([2, 2, 3], "i4")
     assert_same(xops.expand(x, durations, max_len=3, check=False), expected)
     assert_same(jax.jit(lambda d: xops.expand(x, d, max_len=3))(jnp.array(durations)), expected)
 
 
-def test_huge_durations_are_cut_and_never_wrap(route):
+def test_huge_durations_are_cut_and_never_wrap(path):
     x, huge = np.arange(1, 6, dtype="i4"), np.array([1, *[2**31 - 1] * 4], "i4")
     assert jax.jit(lambda d: xops.expand(x, d, max_len=3))(huge).tolist() == [1, 2, 2]
     wide = np.array([1, 2**32, 2**62, 0, 0])
@@ -165,7 +166,7 @@ def test_traced_durations_need_max_len():
 
 
 @pytest.mark.parametrize("options", [{}, {"max_len": 4}, {"axis": -1}, {"pad_value": 5}])
-def test_gradients_are_sums_over_each_tokens_frames(differentiable, route, options):
+def test_gradients_are_sums_over_each_tokens_frames(differentiable, path, options):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 4, 4)).astype("f4")
     cotangent = rng.integers(-9, 9, reference.expand(x, DURATIONS, **options).shape).astype("f4")
@@ -176,13 +177,13 @@ def test_gradients_are_sums_over_each_tokens_frames(differentiable, route, optio
     assert_close(got, reference.pool_by_duration(cotangent, DURATIONS, axis=axis, reduce="sum"), 0)
 
 
-def test_half_precision_gradients_add_up_in_float32(differentiable, route):
+def test_half_precision_gradients_add_up_in_float32(differentiable, path):
     x, cotangent = np.ones((1, 2), BFLOAT16), np.ones((1024, 2), BFLOAT16)
     (got,) = gradients(differentiable, lambda x: xops.expand(x, [1024]), [x], cotangent)
     assert_same(got, np.full((1, 2), 1024, BFLOAT16))
 
 
-def test_complex_gradients(differentiable, route):
+def test_complex_gradients(differentiable, path):
     x, cotangent = np.ones(2, "c8"), np.array([1 + 2j, 3j, 5 - 1j], "c8")
     (got,) = gradients(differentiable, lambda x: xops.expand(x, [2, 1]), [x], cotangent)
     assert_close(got, [1 + 5j, 5 - 1j], 0)
@@ -211,7 +212,7 @@ def test_composes_with_vmap_scan_and_grad():
     assert_close(twice(1.0), 2 * (expected[0] ** 2).sum())
 
 
-def test_results_are_contiguous_writable_and_new(mutable, route):
+def test_results_are_contiguous_writable_and_new(mutable, path):
     x = tensor(mutable, np.ones((3, 4, 16), "f4"))
     result = xops.expand(x, np.ones((3, 4), int))
     assert result.flags.c_contiguous if mutable == "numpy" else result.is_contiguous()

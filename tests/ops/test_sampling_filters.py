@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 from harness import native
-from harness.native import BFLOAT16, tensor, values
+from harness.native import BFLOAT16, values
 from scipy import special
-from support import assert_close, assert_same, gradients, layouts, numeric_gradient
+from support import assert_close, assert_same, gradients, layouts, numeric_gradient, tensor
 
 import xops
 from xops import reference
@@ -119,7 +119,7 @@ def test_kept_sets_equal_transformers(top_k, top_p, min_p):
     assert_close(got, scores.numpy(), 1e-6)
 
 
-def test_every_framework_and_layout(framework, route):
+def test_every_framework_and_layout(framework, path):
     logits = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("f4")
     draws = xops.categorical(logits=logits, top_k=3, seed=1)
     for view in layouts(framework, logits).values():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from harness import native
 from harness.machine import compiles
-from harness.native import BFLOAT16, tensor, values
-from support import assert_close, assert_indices, assert_same
+from harness.native import BFLOAT16, values
+from support import assert_close, assert_indices, assert_same, tensor
 
 import xops
 
@@ -27,7 +27,7 @@ def test_the_input_must_be_named():
 
 
 @pytest.mark.parametrize("dtype", ["f4", BFLOAT16])
-def test_probabilities_given_as_logits_warn_at_the_callers_line(framework, route, dtype):
+def test_probabilities_given_as_logits_warn_at_the_callers_line(framework, path, dtype):
     probs = tensor(framework, np.array([[0.7, 0.2, 0.1], [1, 0, 0]], dtype))
     with pytest.warns(UserWarning, match="probs=") as caught:
         xops.categorical(logits=probs, seed=0)
@@ -37,7 +37,7 @@ def test_probabilities_given_as_logits_warn_at_the_callers_line(framework, route
 
 
 @pytest.mark.parametrize("logits", [[0.5, 0.5], [0.0, 1.0, 0.0], [0.5, 0.4, 0.3], [0.5, 0.7, -0.2]])
-def test_other_logits_do_not_warn(route, logits):
+def test_other_logits_do_not_warn(path, logits):
     assert 0 <= draw(np.array(logits), seed=0) < 3
 
 
@@ -52,7 +52,7 @@ def test_shapes(shape, count):
     assert_close(logprobs, np.full(samples.shape, -np.log(5)))
 
 
-def test_a_seed_gives_the_same_draw_everywhere(framework, route):
+def test_a_seed_gives_the_same_draw_everywhere(framework, path):
     seeds = [0, 1, -1, 2**63 - 1, -(2**63), 2**40]
     expected = draw(seed=seeds, step=3)
     got = xops.categorical(
@@ -155,7 +155,7 @@ def test_a_bad_row_is_named_or_gives_minus_one(kind, options):
 
 
 @pytest.mark.parametrize("probs", [[1, 0, 0], [1]])
-def test_too_few_classes_without_replacement(route, probs):
+def test_too_few_classes_without_replacement(path, probs):
     with pytest.raises(ValueError, match="fewer than 2 classes"):
         xops.categorical(probs=np.array(probs), num_samples=2, replace=False, seed=0)
 
@@ -191,7 +191,7 @@ def test_one_class_or_none():
         ({"logits": 1.0}, ValueError, "scalar"),
     ],
 )
-def test_bad_arguments(route, options, error, words):
+def test_bad_arguments(path, options, error, words):
     with pytest.raises(error, match=words):
         draw(**{"seed": 0, **options})
 

@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 from harness import native
 from harness.machine import compiles
-from harness.native import BFLOAT16, tensor, values
+from harness.native import BFLOAT16, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import patterns, slicings
-from support import DTYPES, assert_close, assert_same, gradients, layouts, random_bits, run_code
+from support import (
+    DTYPES,
+    assert_close,
+    assert_same,
+    gradients,
+    layouts,
+    random_bits,
+    run_code,
+    tensor,
+)
 
 import xops
 from xops import interop, reference
@@ -19,7 +28,7 @@ def counting(shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 4), (4, 40)], ids=str)
-def test_a_signalling_nan_keeps_its_bits(route, shape):
+def test_a_signalling_nan_keeps_its_bits(path, shape):
     x = np.ndarray(shape, BFLOAT16, np.zeros(2 * np.prod(shape) + 1, "u1"), offset=1)
     x.view("u2")[...] = 0x7F81
     for axis in (0, 1):
@@ -33,7 +42,7 @@ def test_a_signalling_nan_keeps_its_bits(route, shape):
 
 
 @given(slicings(), st.sampled_from(DTYPES))
-def test_slices_equal_numpys(frameworks, route, case, dtype):
+def test_slices_equal_numpys(frameworks, path, case, dtype):
     x = random_bits(np.random.default_rng(0), case[0], dtype)
     for name in frameworks:
         got = xops.strided_slice(tensor(name, x), *case[1:])
@@ -78,7 +87,7 @@ def test_slices_equal_paddles(case):
 
 
 @given(patterns(), st.sampled_from(DTYPES))
-def test_patterns_equal_the_reference(frameworks, route, case, dtype):
+def test_patterns_equal_the_reference(frameworks, path, case, dtype):
     x = random_bits(np.random.default_rng(0), case[0], dtype)
     for name in frameworks:
         got = xops.as_strided(tensor(name, x), *case[1:])
@@ -96,7 +105,7 @@ def test_patterns_and_select_equal_torchs(case, data):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, BFLOAT16])
-def test_every_layout(framework, route, dtype):
+def test_every_layout(framework, path, dtype):
     x = (counting((3, 4, 5)) + 1).astype(dtype)
     for view in layouts(framework, x).values():
         assert_close(
@@ -111,7 +120,7 @@ def test_every_layout(framework, route, dtype):
         )
 
 
-def test_bounds_that_others_get_wrong(route):
+def test_bounds_that_others_get_wrong(path):
     x = np.arange(5)
     assert xops.strided_slice(x, [0], [3], [1], [-2]).tolist() == [3]
     assert xops.strided_slice(x, [0], [-6], [-7], [-1]).tolist() == []
@@ -129,7 +138,7 @@ def test_bounds_may_be_tensors_of_any_framework(framework):
     assert xops.select(np.arange(5), 0, tensor(framework, -2)) == 3
 
 
-def test_select_drops_one_axis_only(framework, route):
+def test_select_drops_one_axis_only(framework, path):
     x = counting((4, 5, 1, 3))
     assert_same(xops.select(tensor(framework, x), 1, 2), x[:, 2], framework)
     assert_same(xops.select(tensor(framework, x[0, :, 0, 0]), 0, -1), x[0, -1, 0, 0], framework)
@@ -172,7 +181,7 @@ def test_bad_arguments(op, args, error, words, copy):
         op(np.ones((3, 4)), *args, copy=copy)
 
 
-def test_a_huge_copy_is_refused_but_its_view_is_free(route):
+def test_a_huge_copy_is_refused_but_its_view_is_free(path):
     with pytest.raises(MemoryError, match="GiB"):
         xops.as_strided(np.ones(1), (2**40,), (0,))
     assert xops.as_strided(np.ones(1), (2**40,), (0,), copy=False).shape == (2**40,)
@@ -259,7 +268,7 @@ def test_torch_has_no_reversed_view():
     ],
     ids=["slice", "select", "overlapping", "reversed and repeated"],
 )
-def test_gradients_add_up_where_elements_repeat(differentiable, route, op, copy):
+def test_gradients_add_up_where_elements_repeat(differentiable, path, op, copy):
     sources = op(reference, np.arange(12).reshape(3, 4))
     cotangent = counting(sources.shape) + 1
     x = np.ones((3, 4), "f4")
@@ -267,7 +276,7 @@ def test_gradients_add_up_where_elements_repeat(differentiable, route, op, copy)
     assert_close(got, np.bincount(sources.ravel(), cotangent.ravel(), 12).reshape(3, 4), 0)
 
 
-def test_loops_compile_once(framework, route):
+def test_loops_compile_once(framework, path):
     array = counting((9, 16))
     x = tensor(framework, array)
     for op in (

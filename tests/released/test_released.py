@@ -16,14 +16,16 @@ def stored(name):
     return json.loads((HERE / f"{name}.json").read_text())
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_seed_gives_the_released_draws(route, name):
+def test_a_seed_gives_the_released_draws(path, name):
     assert draws(name) == stored("draws")[name]
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.host_only
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_released_torch_program_gives_its_results_and_gradients(route, name):
+def test_a_released_torch_program_gives_its_results_and_gradients(path, name):
     xops.select(native.tensor("torch", [0]), 0, 0)
     program = native.load("torch").export.load(HERE / "programs" / f"{name}.pt2")
     for got, expected in zip(outcome(program.module()), stored("programs")[name], strict=True):

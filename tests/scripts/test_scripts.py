@@ -12,7 +12,8 @@ script = pytest.mark.script
 
 
 @script
-def test_the_benchmark_writes_its_table_json_and_plot(tmp_path):
+@pytest.mark.parametrize("setting", ["", "device"])
+def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
     frameworks = ["numpy", "jax"]
     files = [f"--json={tmp_path}/run.json", f"--plot={tmp_path}/run.png"]
     options = [
@@ -21,9 +22,11 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path):
         "--device=cpu",
         f"--frameworks={','.join(frameworks)}",
     ]
-    assert "loop + matmul" in run("scripts/bench.py", "--op=expand", *options, *files)
+    printed = run("scripts/bench.py", "--op=expand", *options, *files, XOPS_PATH=setting)
+    assert "loop + matmul" in printed
+    assert ("XOPS_PATH=device" in printed.split("Python")[0]) == bool(setting)
     stored = json.loads((tmp_path / "run.json").read_text())
-    assert stored["version"] == 1
+    assert (stored["version"], stored["machine"]["path"]) == (1, setting or "cpu")
     rows = stored["cases"][0]["rows"]
     assert {row["framework"] for row in rows if row["role"] == "xops"} == set(frameworks)
     assert all(row["median"] > 0 for case in stored["cases"] for row in case["rows"])
@@ -56,6 +59,14 @@ def test_every_contestant_gives_the_right_answer(frameworks, op, shape):
                 )
 
 
+@script
+def test_the_benchmark_races_another_commit(tmp_path):
+    options = ["--op=select", "--shape=4,9", "--seconds=0", "--frameworks=numpy", "--device=cpu"]
+    run("scripts/bench.py", *options, "--against=67e9328", f"--json={tmp_path}/run.json")
+    for case in json.loads((tmp_path / "run.json").read_text())["cases"]:
+        assert [row["ratio"] > 0 for row in case["rows"] if row["name"] == "at 67e9328"] == [True]
+
+
 def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
     def entries(name):
         return [Entry("right", lambda: np.ones(2)), Entry("wrong", lambda: np.zeros(2))]
@@ -74,6 +85,7 @@ def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
     [
         ("--op=strided-slise", "Did you mean strided_slice?"),
         ("--shape=8x50", "expected BxTxC"),
+        ("--against=no-such-commit", "expected a commit"),
         ("--device=gpu", "JAX sees no GPU"),
     ],
 )
@@ -83,10 +95,17 @@ def test_a_bad_flag_gets_one_line(flag, words):
 
 
 @script
-def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks):
+@pytest.mark.parametrize("setting", ["", "device"])
+def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting):
     options = [f"--frameworks={','.join(frameworks)}", f"--json={tmp_path}/run.json"]
-    run("scripts/crosscheck.py", "--trials=1", "--device=cpu", *options)
-    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
+    printed = run(
+        "scripts/crosscheck.py", "--trials=1", "--device=cpu", *options, XOPS_PATH=setting
+    )
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert (
+        ("XOPS_PATH=device" in printed) == (stored["machine"]["path"] == "device") == bool(setting)
+    )
+    rows = stored["rows"]
     assert sum(row["through"] == "xops" for row in rows) == 10 * len(frameworks)
 
 
@@ -95,9 +114,9 @@ def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
     def planted(*arguments):
         code = f"""
             import runpy, sys
-            from xops._durations import rows
-            right = rows.gather
-            rows.gather = lambda first, last, slots, pad: right(first, last, slots.at[1].set(-1), pad)
+            from xops._durations import cpu_kernels
+            right = cpu_kernels.gather
+            cpu_kernels.gather = lambda first, last, slots, pad: right(first, last, slots.at[1].set(-1), pad)
             sys.argv = {list(arguments)!r}
             runpy.run_path(sys.argv[0], run_name="__main__")
         """
@@ -116,6 +135,7 @@ def test_the_gpu_report_rehearses_on_the_cpu(tmp_path):
     assert "All checks passed" in run("scripts/gpu_report.py", "--device=cpu", f"--out={tmp_path}")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["version"], report["machine"]["gpu"]) == (1, None)
+    assert "1 passed" in report["tests"]["output"]
     assert report["copy_gigabytes_per_second"] > 0
     assert (tmp_path / "report.png").exists()
 

@@ -1,13 +1,32 @@
 """`alignment`: which token each frame belongs to, as a matrix."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import Array, Call, Op, Spec, Tensor, apply, dtype_name, entry_point, publish
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Shape,
+    Spec,
+    Tensor,
+    apply,
+    dtype_name,
+    entry_point,
+    publish,
+)
 from xops import _checks
-from xops._durations import checks, kernels, repeats
-from xops._durations.runs import MOST_ROWS, Runs
+from xops._buckets import COARSE, MOST_ROWS, OCTAVES, bucket, result_bucket
+from xops._durations import bucket_kernels, buckets, checks, cpu, kernels
+
+
+class AlignmentArgs(NamedTuple):
+    durations: Array
+    max_len: Any
+    dtype: str
+    check: bool
 
 
 @entry_point
@@ -25,50 +44,67 @@ def alignment(
     as in `expand`.
     """
     name = "float32" if dtype is None else dtype_name(dtype)
-    return apply(ALIGNMENT, durations, max_len, name, check)[0]
+    return apply(ALIGNMENT, AlignmentArgs(durations, max_len, name, check))[0]
 
 
-def _shape(durations: Array, length: Any, dtype: np.dtype) -> tuple[Any, ...]:
+def _shape(durations: Array, length: Any, dtype: np.dtype) -> Shape:
     matrix = (*durations.shape[:-1], length, durations.shape[-1])
     _checks.refuse_oversize(matrix, dtype.itemsize, durations, checks.REMEDY)
     _checks.refuse_oversize(matrix[:-1], 12, durations, checks.REMEDY)
     return matrix
 
 
-def _plan(durations: Any, max_len: Any, dtype: str, check: Any) -> Call:
-    durations = checks.durations_array(durations)
-    length = checks.frame_count(durations, max_len, check)
-    _shape(durations, length, np.dtype(dtype))
-    output_sharding = (*range(durations.ndim - 1), None, None)
-    static = (length, np.dtype(dtype))
-    return Call(
-        kernels.alignment, (checks.for_kernel(durations),), static, output_sharding=output_sharding
-    )
+def _read(args: AlignmentArgs) -> tuple[Array, Shape, np.dtype]:
+    given, dtype = checks.durations_array(args.durations), np.dtype(args.dtype)
+    durations, length = checks.read_durations(given, args.max_len, args.check)
+    return durations, _shape(given, length, dtype), dtype
 
 
-def _results(durations: Any, max_len: Any, dtype: str, check: Any) -> list[Spec]:
-    durations = checks.durations_array(durations)
-    length = checks.graph_length(durations, max_len, check)
-    return [Spec(_shape(durations, length, np.dtype(dtype)), np.dtype(dtype))]
+def _exact(durations: Array, shape: Shape, dtype: np.dtype) -> Call:
+    sharding = (*range(durations.ndim - 1), None, None)
+    return Call(kernels.alignment, (durations,), (shape[-2], dtype), output_sharding=sharding)
 
 
-def _on_host(durations: Any, max_len: Any, dtype: str, check: Any) -> list[np.ndarray] | None:
-    durations = checks.durations_array(durations)
-    if not durations.size:
-        return None
-    runs = Runs(checks.host_counts(durations, check), checks.fixed_length(max_len))
-    if not runs.frames or max(runs.frames, 256) * runs.tokens >= MOST_ROWS:
-        return None
-    return [repeats.one_hot(runs, np.dtype(dtype), _shape(durations, runs.length, np.dtype(dtype)))]
+def _plan(args: AlignmentArgs) -> Call:
+    return _exact(*_read(args))
+
+
+def _bucket(shape: Shape, dtype: np.dtype) -> int | None:
+    size = math.prod(shape)
+    return result_bucket(size, dtype.itemsize, COARSE, 4096) if 0 < size < MOST_ROWS else None
+
+
+def _eager(args: AlignmentArgs) -> Call:
+    durations, shape, dtype = _read(args)
+    size = _bucket(shape, dtype)
+    if size is None:
+        return _exact(durations, shape, dtype)
+    flat = buckets.Flat(shape, durations, durations.ndim - 1, shape[-2])
+    slots, frames = bucket(flat.slots, OCTAVES, 256), bucket(flat.frames, OCTAVES, 256)
+    arrays = flat.operands(durations, slots)
+    return Call(bucket_kernels.alignment, arrays, (slots, frames, size, dtype), [(shape, dtype)])
+
+
+def _on_cpu(args: AlignmentArgs) -> list[np.ndarray] | None:
+    durations, shape, dtype = _read(args)
+    size = _bucket(shape, dtype)
+    return None if size is None else cpu.alignment(durations, shape, size, dtype)
+
+
+def _abstract_eval(args: AlignmentArgs) -> list[Spec]:
+    durations, dtype = checks.durations_array(args.durations), np.dtype(args.dtype)
+    length = checks.graph_length(durations, args.max_len, args.check)
+    return [Spec(_shape(durations, length, dtype), dtype)]
 
 
 ALIGNMENT = publish(
     Op(
         "alignment",
+        AlignmentArgs,
         _plan,
-        _results,
-        wrt=lambda *args: (),
-        cpu=_on_host,
-        runtime_assert=lambda results, *args: checks.runtime_assert(args[0], args[-1]),
+        _abstract_eval,
+        eager=_eager,
+        cpu=_on_cpu,
+        runtime_assert=checks.assert_durations,
     )
 )

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Array, fetch, is_float, is_inexact, peek
+from interop._extend import Array, Buffer, fetch, is_float, is_inexact
 from xops import _checks
 from xops._durations import kernels
 from xops._durations.kernels import MOST_FRAMES
 
 REMEDY = "Check the durations, or cap the length with max_len."
+ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
+
+_EAGER = (np.ndarray, Buffer)
 
 
 def durations_array(durations: Any) -> Array:
@@ -26,7 +29,7 @@ def durations_array(durations: Any) -> Array:
 def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: bool) -> int:
     """The axis of `data` that runs over tokens, or over frames unless `tokens`."""
     batch = durations.ndim - 1
-    usual = axis is None and type(data) is type(durations) is np.ndarray
+    usual = axis is None and type(durations) in _EAGER and type(data) in _EAGER
     if usual and data.shape[: batch + 1] == durations.shape:
         return batch
     if data.ndim > batch:
@@ -87,77 +90,71 @@ def host_counts(durations: np.ndarray, check: bool) -> np.ndarray:
     return np.where(values > 0, np.minimum(values, 2.0**31), 0).astype(np.int64)
 
 
-def _host_longest(durations: np.ndarray, mask: Any, fractional: bool, check: bool) -> float:
-    if not fractional:
-        return float(host_counts(durations, check).sum(-1).max(initial=0))
-    if mask is not None:
-        durations = np.where(fetch(mask), durations, np.zeros((), durations.dtype))
-    if check:
-        refuse_bad(durations, fractional)
-    values = durations.astype(_checks.at_least_float32(durations.dtype))
-    return float(np.where(values > 0, values, 0).sum(-1, np.float64).max(initial=0))
+def _must_read(max_len: Any, check: bool, durations: Array, mask: Array | None = None) -> bool:
+    """Whether to bring the durations to the host, which is a call's one wait."""
+    if (type(durations) in _EAGER and mask is None) or all(
+        map(_checks.is_concrete, (durations, mask))
+    ):
+        return max_len is None or bool(check)
+    if max_len is None:
+        raise ValueError(
+            "durations are traced, so the result's length is unknown; expected max_len. "
+            "Pass max_len, a Python integer."
+        )
+    return False
 
 
-def inspect(durations: Array, check: bool, fractional: bool = False, mask: Any = None) -> float:
-    """Checks concrete durations if asked to, and returns the longest row's total."""
-    if isinstance(durations, np.ndarray):
-        return _host_longest(durations, mask, fractional, check)
-    longest = float(peek(kernels.survey, durations, mask, static=(fractional, bool(check)))[0])
-    if math.isinf(longest):
-        return _host_longest(fetch(durations), mask, fractional, check)
+def checked_length(longest: float) -> Any:
+    if longest > MOST_FRAMES:
+        raise ValueError(f"durations add up to 2**31 frames or more, too many to index. {REMEDY}")
     return longest
 
 
-def checked_length(longest: float) -> int:
-    if longest > MOST_FRAMES:
-        raise ValueError(f"durations add up to 2**31 frames or more, too many to index. {REMEDY}")
-    return math.ceil(longest)
-
-
-def frame_count(
-    durations: Array, max_len: Any, check: bool, fractional: bool = False, mask: Any = None
-) -> Any:
-    """The result's length. Checks the durations on the way, where they can be read."""
+def read_durations(durations: Array, max_len: Any, check: bool) -> tuple[Array, Any]:
+    """Whole durations as a kernel takes them, and the result's length."""
     length = fixed_length(max_len)
-    if not _checks.is_concrete(durations) or not _checks.is_concrete(mask):
-        if max_len is None:
-            raise ValueError(
-                "durations are traced, so the result's length is unknown; expected max_len. "
-                "Pass max_len, a Python integer."
-            )
-        return length
-    if max_len is not None and not check:
-        return length
-    longest = inspect(durations, check, fractional, mask)
-    if max_len is not None:
-        return length
-    if fractional and longest <= MOST_FRAMES:
+    if not _must_read(max_len, check, durations) and type(durations) is not np.ndarray:
+        return durations, length
+    counts = host_counts(fetch(durations), check)
+    if max_len is None:
+        totals = np.add.reduce(counts, -1, keepdims=True)
+        length = checked_length(totals.item(totals.argmax()) if totals.size else 0)
+    # A trace without x64 would wrap wider ones around. Those on a mesh keep their sharding.
+    return counts.astype(np.uint32) if type(durations) in _EAGER else durations, length
+
+
+def read_fractions(
+    durations: Array, mask: Array | None, max_len: Any, check: bool
+) -> tuple[Array, Array | None, Any]:
+    """The same for fractional durations and their mask."""
+    length = fixed_length(max_len)
+    if not _must_read(max_len, check, durations, mask):
+        return durations, mask, length
+    on_host = values = fetch(durations)
+    if mask is not None:
+        values = np.where(fetch(mask), values, np.zeros((), values.dtype))
+    if check:
+        refuse_bad(values, fractional=True)
+    if max_len is None:
+        values = values.astype(_checks.at_least_float32(values.dtype))
+        longest = np.where(values > 0, values, 0).sum(-1, np.float64).max(initial=0)
         # Ten durations of 0.1 are one frame, although as floats they add up to a little more.
-        longest = float(np.float32(longest))
-    return checked_length(longest)
+        length = checked_length(math.ceil(np.float32(checked_length(longest))))
+    return on_host if type(durations) is Buffer else durations, mask, length
 
 
-def graph_length(durations: Array, max_len: Any, check: bool, **options: Any) -> Any:
-    """The same for a graph, which may leave it open."""
-    if all(_checks.is_concrete(x) for x in (durations, *options.values())):
-        return frame_count(durations, max_len, check, **options)
+def graph_length(durations: Array, max_len: Any, check: bool) -> Any:
+    """The result's length for a graph, which may leave it open."""
+    if _checks.is_concrete(durations):
+        return read_durations(durations, max_len, check)[1]
     return fixed_length(max_len)
 
 
-def for_kernel(durations: Array) -> Array:
-    """Host durations in 32 bits, since a trace without x64 would wrap wider ones around."""
-    if isinstance(durations, np.ndarray):
-        return host_counts(durations, check=False).astype(np.uint32)
-    return durations
-
-
-def runtime_assert(
-    durations: Array, check: bool, fractional: bool = False
-) -> tuple[Any, str] | None:
-    if not check or _checks.is_concrete(durations):
+def assert_durations(args: Any, results: Any, fractional: bool = False) -> tuple[Any, str] | None:
+    if not args.check or _checks.is_concrete(args.durations):
         return None
     expected = "finite and not negative" if fractional else "whole numbers, and not negative"
-    return kernels.is_countable(durations, fractional).all(), f"durations must be {expected}."
+    return kernels.is_countable(args.durations, fractional).all(), f"durations must be {expected}."
 
 
 def element(name: str, value: Any, dtype: np.dtype) -> Array:

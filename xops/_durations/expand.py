@@ -1,8 +1,7 @@
 """`expand`: the length regulator."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +16,21 @@ from interop._extend import (
     entry_point,
     is_float,
     publish,
+    pull_back,
 )
-from xops import _checks
-from xops._durations import checks, kernels, padding, repeats, sizes, sums
-from xops._durations.runs import MOST_ROWS, Runs
+from xops import _buckets, _checks
+from xops._durations import buckets, checks, cpu, kernels
 from xops.export._standard_ops import decomposition
+
+
+class ExpandArgs(NamedTuple):
+    encodings: Array
+    durations: Array
+    max_len: Any
+    axis: Any
+    pad_value: Any
+    return_lengths: bool
+    check: bool
 
 
 @entry_point
@@ -50,14 +59,15 @@ def expand(
         return_lengths: Whether to return `(frames, lengths)`, with the lengths capped at `L`.
         check: If False, or if the durations are traced, fractions are cut and negatives are 0.
     """
-    results = apply(EXPAND, encodings, durations, max_len, axis, pad_value, return_lengths, check)
+    args = ExpandArgs(encodings, durations, max_len, axis, pad_value, return_lengths, check)
+    results = apply(EXPAND, args)
     return (results[0], results[1]) if return_lengths else results[0]
 
 
-def _read(encodings: Any, durations: Any, axis: Any) -> tuple[Array, Array, int]:
-    encodings = _checks.as_array("encodings", encodings)
-    durations = checks.durations_array(durations)
-    axis = checks.sequence_axis("encodings", encodings, durations, axis, tokens=True)
+def _read(args: ExpandArgs) -> tuple[Array, Array, int]:
+    encodings = _checks.as_array("encodings", args.encodings)
+    durations = checks.durations_array(args.durations)
+    axis = checks.sequence_axis("encodings", encodings, durations, args.axis, tokens=True)
     return encodings, durations, axis
 
 
@@ -65,95 +75,104 @@ def _fill(pad: Any, dtype: np.dtype) -> Array | None:
     return None if type(pad) is int and pad == 0 else checks.element("pad_value", pad, dtype)
 
 
-def _plan(
-    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
-) -> Call:
-    encodings, durations, axis = _read(encodings, durations, axis)
-    checked = _fill(pad, encodings.dtype)
+def _exact(args: ExpandArgs, encodings: Array, durations: Array, axis: int, length: Any) -> Call:
+    pad, checked = args.pad_value, _fill(args.pad_value, encodings.dtype)
     # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
     pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
-    length = checks.frame_count(durations, max_len, check)
-    checks.refuse_long(encodings, durations, axis, length)
     return Call(
         kernels.expand,
-        (encodings, checks.for_kernel(durations), pad),
-        (length, axis, bool(lengths)),
+        (encodings, pad, durations),
+        (length, axis, bool(args.return_lengths)),
+        deterministic=kernels.expand_in_order,
         output_sharding=checks.batch_sharding(encodings.ndim, axis),
     )
 
 
-def _results(
-    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
-) -> list[Spec]:
-    encodings, durations, axis = _read(encodings, durations, axis)
-    length = checks.graph_length(durations, max_len, check)
-    frames = Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)
-    return [frames, Spec(durations.shape[:-1], _checks.INT64)] if lengths else [frames]
+def _plan(args: ExpandArgs) -> Call:
+    encodings, durations, axis = _read(args)
+    durations, length = checks.read_durations(durations, args.max_len, args.check)
+    checks.refuse_long(encodings, durations, axis, length)
+    return _exact(args, encodings, durations, axis, length)
 
 
-def _padded(encodings: Array, counts: np.ndarray, axis: int, length: int) -> list[Any]:
-    batch = counts.ndim - 1
-    tokens = sizes.bucket(counts.shape[-1], sizes.OCTAVES, least=16)
-    return [
-        padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
-        padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens)),
-        *(sizes.bucket(length, least=16), axis, 0, False, False),
+def _eager(args: ExpandArgs) -> Call:
+    encodings, durations, axis = _read(args)
+    durations, length = checks.read_durations(durations, args.max_len, args.check)
+    shape = checks.refuse_long(encodings, durations, axis, length)
+    flat = buckets.Flat(shape, durations, axis, length)
+    if not flat.fits:
+        return _exact(args, encodings, durations, axis, length)
+    fill = _fill(args.pad_value, encodings.dtype)
+    return buckets.repeat(encodings, durations, flat, fill, shape, args.return_lengths)
+
+
+def _eager_gradient(
+    args: ExpandArgs, wanted: Sequence[str], cotangents: Sequence[Array]
+) -> Call | None:
+    (encodings, durations, axis), (frames,) = _read(args), cotangents
+    # The cotangent has the length, so a backward pass never waits for the durations.
+    durations, length = checks.read_durations(durations, frames.shape[axis], check=False)
+    flat = buckets.Flat(frames.shape, durations, axis, length)
+    if not flat.fits:
+        return None
+    if "pad_value" not in wanted:
+        return buckets.segment_sum(frames, durations, flat, None, False, encodings.shape)
+
+    batch, tokens = durations.ndim - 1, _buckets.bucket(flat.tokens, _buckets.OCTAVES)
+    length = _buckets.bucket(length, _buckets.COARSE)
+    padded_tokens = _buckets.padded_axes(encodings.shape, batch, axis, tokens)
+    unsaved = Spec(_buckets.padded_shape(encodings.shape, padded_tokens), encodings.dtype)
+    forward = _exact(args, unsaved, durations, axis, length)
+    results = [(encodings.shape, encodings.dtype, axis + 1), ((), forward.arrays[1].dtype, 0)]
+    slots = (0, 1) if "encodings" in wanted else (1,)
+    axes = [
+        _buckets.padded_axes(frames.shape, batch, axis, length),
+        None,
+        None,
+        _buckets.padded_axes(durations.shape, batch, batch, tokens),
     ]
+    return _buckets.padded(pull_back(forward, slots, cotangents), axes, results[slots[0] :])
 
 
-def _on_host(
-    encodings: Any, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: Any, check: Any
+def _on_cpu(args: ExpandArgs) -> list[np.ndarray] | None:
+    encodings, durations, axis = _read(args)
+    counts, length = checks.host_counts(durations, args.check), checks.fixed_length(args.max_len)
+    found = cpu.expand(encodings, counts, axis, length, _fill(args.pad_value, encodings.dtype))
+    if found is None or not args.return_lengths:
+        return found and [found[0]]
+    return [found[0], aligned_copy(found[1].reshape(counts.shape[:-1]))]
+
+
+def _gradient_on_cpu(
+    args: ExpandArgs, wanted: Sequence[str], cotangents: Sequence[np.ndarray]
 ) -> list[np.ndarray] | None:
-    encodings, durations, axis = _read(encodings, durations, axis)
-    if not encodings.size:
+    _, durations, axis = _read(args)
+    if "pad_value" in wanted:
         return None
-    counts = checks.host_counts(durations, check)
-    runs = Runs(counts, checks.fixed_length(max_len))
-    if not 0 < runs.frames < MOST_ROWS:
-        return None
-    shape = checks.refuse_long(encodings, counts, axis, runs.length)
-    fill = _fill(pad, encodings.dtype)
-    series = math.prod(shape[counts.ndim - 1 : axis])
-    if series == 1:
-        frames = repeats.repeat(encodings, runs, fill, shape)
-    elif series * max(runs.frames, counts.size) < MOST_ROWS:
-        frames = repeats.repeat_across(encodings, runs, series, fill, shape)
-    else:
-        return None
-    return [frames, aligned_copy(runs.lengths.reshape(counts.shape[:-1]))] if lengths else [frames]
+    return cpu.segment_sum(cotangents[0], checks.host_counts(durations, False), axis, mean=False)
 
 
-def _host_gradient(
-    wanted: Sequence[int], cotangents: Sequence[np.ndarray], *args: Any
-) -> list[np.ndarray] | None:
-    encodings, durations, axis = _read(args[0], args[1], args[3])
-    (frames,) = cotangents
-    if tuple(wanted) != (0,) or not frames.size or 0 in encodings.shape:
-        return None
-    counts = checks.host_counts(durations, check=False)
-    runs = Runs(counts, frames.shape[axis])
-    if runs.frames >= MOST_ROWS:
-        return None
-    if axis == counts.ndim - 1:
-        return [sums.add_up(frames, runs, None, False, encodings.shape)]
-    gradient = sums.add_up_across(frames, runs, axis, mean=False)
-    if gradient is not None:
-        return [gradient]
-    padded = _padded(encodings, counts, axis, frames.shape[axis])
-    return padding.padded_gradients(EXPAND, padded, wanted, frames, args)
+def _abstract_eval(args: ExpandArgs) -> list[Spec]:
+    encodings, durations, axis = _read(args)
+    length = checks.graph_length(durations, args.max_len, args.check)
+    frames = Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)
+    return [frames, Spec(durations.shape[:-1], _checks.INT64)] if args.return_lengths else [frames]
 
 
-EXPAND: Op = publish(
+EXPAND = publish(
     Op(
         "expand",
+        ExpandArgs,
         _plan,
-        _results,
-        wrt=lambda *args: (0, 4),
+        _abstract_eval,
+        wrt=("encodings", "pad_value"),
         linear=True,
         indices=(1,),
-        cpu=_on_host,
-        cpu_vjp=_host_gradient,
-        runtime_assert=lambda results, *args: checks.runtime_assert(args[1], args[-1]),
+        eager=_eager,
+        eager_vjp=_eager_gradient,
+        cpu=_on_cpu,
+        cpu_vjp=_gradient_on_cpu,
+        runtime_assert=checks.assert_durations,
         decomposition=decomposition("expand"),
     )
 )

@@ -2,20 +2,49 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from interop._extend import Call, Op, Spec, Tensor, apply, entry_point, publish, run_on_cpu
+from interop._extend import (
+    Array,
+    Call,
+    Kernel,
+    Op,
+    Shape,
+    Spec,
+    Tensor,
+    apply,
+    entry_point,
+    publish,
+    pull_back,
+    run_on_cpu,
+)
 from xops import _checks
-from xops._durations import checks, padding, sizes
+from xops._buckets import (
+    COARSE,
+    FINE,
+    FINEST,
+    LARGE,
+    MOST_ROWS,
+    Axes,
+    bucket,
+    padded,
+    padded_axes,
+)
+from xops._durations import checks, cpu
 from xops._durations import gaussian_kernels as kernels
-from xops._durations.runs import MOST_ROWS
 
-# Cropping a result this large, and the page faults of all its weights, cost more than a loop over
-# the examples: 50 ms against 38 on 70 MB, and 1,000 against 390 on ten times that.
-_IN_TURN_FROM = 16 << 20
+
+class GaussianArgs(NamedTuple):
+    encodings: Array
+    durations: Array
+    delta: Any
+    max_len: Any
+    axis: Any
+    mask: Array | None
+    check: bool
 
 
 @entry_point
@@ -46,112 +75,142 @@ def gaussian_expand(
         mask: Marks the real tokens; by default `durations > 0`. Others take no weight and no time.
         check: If False, or if the durations are traced, negatives and NaN count as 0.
     """
-    return apply(GAUSSIAN, encodings, durations, delta, max_len, axis, mask, check)[0]
+    return apply(GAUSSIAN, GaussianArgs(encodings, durations, delta, max_len, axis, mask, check))[0]
 
 
-def _read(encodings: Any, durations: Any, delta: Any, axis: Any, mask: Any) -> tuple[Any, ...]:
-    encodings = _checks.as_array("encodings", encodings)
+def _read(args: GaussianArgs) -> GaussianArgs:
+    encodings = _checks.as_array("encodings", args.encodings)
     _checks.require_float("encodings", encodings)
-    durations = checks.durations_array(durations)
-    axis = checks.sequence_axis("encodings", encodings, durations, axis, tokens=True)
-    delta = _checks.as_array("delta", delta)
+    durations = checks.durations_array(args.durations)
+    axis = checks.sequence_axis("encodings", encodings, durations, args.axis, tokens=True)
+    delta = _checks.as_array("delta", args.delta)
     _checks.require_real("delta", delta)
     if delta.ndim or (isinstance(delta, np.ndarray) and not 0 <= delta.item() < math.inf):
-        raise ValueError(f"delta is {delta}; expected one finite number, 0 or more.")
-    if mask is not None:
-        mask = _checks.as_array("mask", mask)
-        if _checks.differ(mask.shape, durations.shape):
-            raise ValueError(
-                f"mask has shape {mask.shape}; expected that of durations, {durations.shape}."
-            )
-    return encodings, durations, delta, axis, mask
+        raise ValueError(f"delta is {args.delta}; expected one finite number, 0 or more.")
+    mask = None if args.mask is None else _checks.as_array("mask", args.mask)
+    if mask is not None and _checks.differ(mask.shape, durations.shape):
+        raise ValueError(
+            f"mask has shape {mask.shape}; expected that of durations, {durations.shape}."
+        )
+    return GaussianArgs(encodings, durations, delta, args.max_len, axis, mask, args.check)
 
 
-def _plan(
-    encodings: Any, durations: Any, delta: Any, max_len: Any, axis: Any, mask: Any, check: Any
-) -> Call:
-    encodings, durations, delta, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = checks.frame_count(durations, max_len, check, fractional=True, mask=mask)
-    _refuse_oversize(encodings, durations, axis, length)
+def _checked(args: GaussianArgs) -> tuple[GaussianArgs, Shape]:
+    """The arguments for a kernel, with the length as `max_len`, and the result's shape."""
+    encodings, durations, delta, max_len, axis, mask, check = _read(args)
+    durations, mask, length = checks.read_fractions(durations, mask, max_len, check)
+    _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
+    shape = checks.refuse_long(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
-    output_sharding = checks.batch_sharding(encodings.ndim, axis)
+    return GaussianArgs(encodings, durations, delta, length, axis, mask, check), shape
+
+
+def _exact(args: GaussianArgs, length: Any) -> Call:
     return Call(
         kernels.expand,
-        (encodings, durations, delta, mask),
-        (length, axis),
-        output_sharding=output_sharding,
+        (args.encodings, args.durations, args.delta, args.mask),
+        (length, args.axis),
+        output_sharding=checks.batch_sharding(args.encodings.ndim, args.axis),
     )
 
 
-def _refuse_oversize(encodings: Any, durations: Any, axis: int, length: Any) -> tuple[Any, ...]:
-    _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
-    return checks.refuse_long(encodings, durations, axis, length)
+def _plan(args: GaussianArgs) -> Call:
+    args, _ = _checked(args)
+    return _exact(args, args.max_len)
 
 
-def _results(
-    encodings: Any, durations: Any, delta: Any, max_len: Any, axis: Any, mask: Any, check: Any
-) -> list[Spec]:
-    encodings, durations, _, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = checks.graph_length(durations, max_len, check, fractional=True, mask=mask)
-    return [Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)]
+def _buckets(args: GaussianArgs, shape: Shape) -> tuple[int, list[Axes | None]] | None:
+    """The padded length, and the padded axes of the kernel's arrays."""
+    batch, axis = args.durations.ndim - 1, args.axis
+    sizes = (math.prod(shape), math.prod(args.encodings.shape))
+    if not 0 < min(sizes) <= max(sizes) < MOST_ROWS:
+        return None
+    tokens = args.durations.shape[-1]
+    # Short axes share one program only where the memory that this adds is small.
+    least = 32 if sizes[0] // args.max_len <= 1 << 12 else 1
+    tokens, length = bucket(tokens, COARSE, least), bucket(args.max_len, COARSE, 2 * least)
+    rows = padded_axes(shape, batch, batch, tokens)
+    return length, [padded_axes(shape, batch, axis, tokens), rows, None, rows]
 
 
-def _padded(
-    encodings: Any, durations: Any, delta: Any, max_len: Any, axis: Any, mask: Any, check: Any
-) -> tuple[list[Any], tuple[int, ...]]:
-    """Arguments in their size classes, and the true shape of the result."""
-    encodings, durations, delta, axis, mask = _read(encodings, durations, delta, axis, mask)
-    length = checks.frame_count(durations, max_len, check, fractional=True, mask=mask)
-    shape = _refuse_oversize(encodings, durations, axis, length)
-    batch = durations.ndim - 1
-    tokens = sizes.bucket(durations.shape[-1], sizes.COARSE, least=32)
-    rows = padding.padded_shape(durations.shape, batch, batch, tokens)
-    return [
-        padding.pad(encodings, padding.padded_shape(encodings.shape, batch, axis, tokens)),
-        padding.pad(durations, rows),
-        delta,
-        min(sizes.bucket(length, sizes.COARSE, least=64), checks.MOST_FRAMES),
-        axis,
-        None if mask is None else padding.pad(mask, rows),
-        False,
-    ], shape
+def _is_large(args: GaussianArgs, shape: Shape) -> bool:
+    """Whether the result is large, with its frames right after the batch axes."""
+    return (
+        args.axis < args.durations.ndim
+        and math.prod(shape) * args.encodings.dtype.itemsize >= LARGE
+    )
 
 
-def _on_host(*args: Any) -> list[np.ndarray]:
-    padded, shape = _padded(*args)
-    encodings, durations, _, length, axis, *_ = padded
-    # Narrow floats are slower in turn: 80 ms against 63.
-    plain = axis == 1 and durations.ndim == 2 and encodings.itemsize >= 4
-    nbytes = math.prod(shape) * encodings.itemsize
-    if not plain or nbytes < _IN_TURN_FROM or len(encodings) * length >= MOST_ROWS:
-        return [padding.run_padded(GAUSSIAN, padded, shape)]
-    arrays = (*_plan(*padded).arrays, np.array(shape[:2], np.int32))
-    (frames,) = run_on_cpu(kernels.expand_in_turn, arrays, (length,))
-    return [padding.crop(frames, (shape[0] * shape[1], *shape[2:])).reshape(shape)]
+def _as_table(kernel: Kernel, args: GaussianArgs, shape: Shape, axes: list[Axes | None]) -> Call:
+    """For a kernel that itself lays the examples end to end."""
+    dtype, sizes = args.encodings.dtype, shape[: args.axis + 1]
+    length = bucket(args.max_len, FINE)
+    rows = bucket(math.prod(sizes) - args.max_len + length, FINEST)
+    arrays = (*_exact(args, length).arrays, np.array(sizes, np.int32))
+    return padded(Call(kernel, arrays, (length, rows)), [*axes, None], [(shape, dtype, 0)])
 
 
-def _host_gradients(
-    wanted: Sequence[int], cotangents: Sequence[np.ndarray], *args: Any
-) -> list[np.ndarray]:
-    return padding.padded_gradients(GAUSSIAN, _padded(*args)[0], wanted, cotangents[0], args)
+def _eager(args: GaussianArgs) -> Call:
+    args, shape = _checked(args)
+    found = _buckets(args, shape)
+    if found is None:
+        return _exact(args, args.max_len)
+    length, axes = found
+    if _is_large(args, shape):
+        return _as_table(kernels.expand_in_chunks, args, shape, axes)
+    return padded(_exact(args, length), axes, [(shape, args.encodings.dtype, args.axis + 1)])
 
 
-def _runtime_assert(results: Any, *args: Any) -> tuple[Any, str] | None:
-    durations, mask = args[1], args[5]
-    if mask is not None and not _checks.is_concrete(durations):
-        durations = jnp.where(jnp.asarray(mask, bool), durations, 0)
-    return checks.runtime_assert(durations, args[-1], fractional=True)
+def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
+    args, shape = _checked(args)
+    found = _buckets(args, shape)
+    if found is None or args.axis != 1 or not _is_large(args, shape):
+        return None
+    return run_on_cpu(_as_table(cpu.GAUSSIAN_KERNEL, args, shape, found[1]))
 
 
-GAUSSIAN: Op = publish(
+def _eager_gradients(
+    args: GaussianArgs, wanted: Sequence[str], cotangents: Sequence[Array]
+) -> Call | None:
+    args = _read(args)
+    args, shape = _checked(args._replace(max_len=cotangents[0].shape[args.axis], check=False))
+    found = _buckets(args, shape)
+    if found is None:
+        return None
+    (length, axes), slots = found, tuple(map(args._fields.index, wanted))
+    frames = padded_axes(shape, args.durations.ndim - 1, args.axis, length)
+    forward = _exact(args, length)
+    results = [
+        (forward.arrays[i].shape, forward.arrays[i].dtype, len(axes[i] or ())) for i in slots
+    ]
+    return padded(pull_back(forward, slots, cotangents), [frames, *axes], results)
+
+
+def _abstract_eval(args: GaussianArgs) -> list[Spec]:
+    args = _read(args)
+    length = checks.fixed_length(args.max_len)
+    if _checks.is_concrete(args.durations) and _checks.is_concrete(args.mask):
+        length = checks.read_fractions(args.durations, args.mask, args.max_len, args.check)[2]
+    return [Spec(checks.resized(args.encodings.shape, args.axis, length), args.encodings.dtype)]
+
+
+def _runtime_assert(args: GaussianArgs, results: Any) -> tuple[Any, str] | None:
+    if args.mask is not None and not _checks.is_concrete(args.durations):
+        args = args._replace(durations=jnp.where(jnp.asarray(args.mask, bool), args.durations, 0))
+    return checks.assert_durations(args, results, fractional=True)
+
+
+GAUSSIAN = publish(
     Op(
         "gaussian_expand",
+        GaussianArgs,
         _plan,
-        _results,
-        wrt=lambda *args: (0, 1, 2),
-        cpu=_on_host,
-        cpu_vjp=_host_gradients,
+        _abstract_eval,
+        wrt=("encodings", "durations", "delta"),
+        eager=_eager,
+        eager_vjp=_eager_gradients,
+        cpu=_on_cpu,
         runtime_assert=_runtime_assert,
     )
 )

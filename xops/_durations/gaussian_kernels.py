@@ -1,61 +1,91 @@
 """Gaussian upsampling: each frame attends to the tokens whose centres are near it."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int, Real, UInt32
 
-from xops._durations.rounding import rounded_running_sum
-from xops._kernels import over_batch, widened
+from xops._durations.scale_kernels import rounded_running_sum
+from xops._kernels import over_batch, unpadded_rows, widened
+
+# Each costs a GPU about ten launches. With 4, the peak is up to 1.65 times the exact program's.
+_CHUNKS = 8
 
 
-def expand(
-    encodings: Array, durations: Array, delta: Array, mask: Array | None, length: int, axis: int
-) -> tuple[Array]:
+class _Tokens(NamedTuple):
+    values: Float[Array, "..."]
+    centres: Float[Array, "*batch tokens"]
+    real: Bool[Array, "*batch tokens"]
+    total: UInt32[Array, "*batch"]
+
+
+def _tokens(encodings: Array, durations: Array, mask: Array | None, axis: int) -> _Tokens:
     batch = durations.ndim - 1
-    dtype = widened(encodings).dtype
     # Lengths are settled in the durations' own precision, whatever that of the encodings.
     spans = durations if durations.dtype == jnp.float64 else durations.astype(jnp.float32)
     real = spans > 0 if mask is None else mask.astype(bool)
     spans = jnp.where(real & (spans >= 0), jnp.where(spans < 2.0**30, spans, 2.0**30), 0)
 
-    def row(x: Array, span: Array, is_real: Array) -> Array:
-        x = jnp.moveaxis(widened(x), axis - batch, -1)
-        frames = jnp.arange(length, dtype=jnp.uint32)
+    def row(x: Array, span: Array, is_real: Array) -> _Tokens:
+        x = jnp.moveaxis(widened(x), axis - batch, 0)
         total = rounded_running_sum(lax.stop_gradient(span), jnp.ceil).max(initial=0)
-        centres = (jnp.cumsum(span) - span / 2).astype(dtype)
+        centres = (jnp.cumsum(span) - span / 2).astype(x.dtype)
+        # What lies under the mask may be NaN, and a weight of 0 would not hide it.
+        x = jnp.where(jnp.expand_dims(is_real, range(1, x.ndim)), x, 0)
+        return _Tokens(x, centres, is_real, total)
 
+    return over_batch(row, batch)(encodings, spans, real)
+
+
+def _attend(tokens: _Tokens, delta: Real[Array, ""], frames: UInt32[Array, " frames"]) -> Array:
+    """`(*batch, frames, ...)`."""
+    dtype = tokens.values.dtype
+
+    def row(tokens: _Tokens) -> Array:
         lowest = jnp.finfo(dtype).min
-        energy = -delta.astype(dtype) * (frames.astype(dtype)[:, None] - centres) ** 2
-        energy = jnp.where(is_real, jnp.maximum(energy, lowest / 2), lowest)
+        energy = -delta.astype(dtype) * (frames.astype(dtype)[:, None] - tokens.centres) ** 2
+        energy = jnp.where(tokens.real, jnp.maximum(energy, lowest / 2), lowest)
         weights = jnp.exp(energy - lax.stop_gradient(energy.max(1, keepdims=True, initial=lowest)))
         weights = weights / weights.sum(1, keepdims=True)
+        mixed = jnp.einsum("ft,t...->f...", weights, tokens.values, precision=lax.Precision.HIGHEST)
+        return jnp.where(jnp.expand_dims(frames < tokens.total, range(1, mixed.ndim)), mixed, 0)
 
-        # What lies under the mask may be NaN, and a weight of 0 would not hide it.
-        x = jnp.where(is_real, x, 0)
-        mixed = jnp.einsum("ft,...t->f...", weights, x, precision=lax.Precision.HIGHEST)
-        inside = jnp.expand_dims(frames < total, range(1, mixed.ndim))
-        return jnp.moveaxis(jnp.where(inside, mixed, 0), 0, axis - batch)
-
-    return (over_batch(row, batch)(encodings, spans, real).astype(encodings.dtype),)
+    return over_batch(row, tokens.total.ndim)(tokens)
 
 
-def expand_in_turn(
+def expand(
+    encodings: Array, durations: Array, delta: Array, mask: Array | None, length: int, axis: int
+) -> tuple[Array]:
+    tokens = _tokens(encodings, durations, mask, axis)
+    frames = _attend(tokens, delta, jnp.arange(length, dtype=jnp.uint32))
+    return (jnp.moveaxis(frames, durations.ndim - 1, axis).astype(encodings.dtype),)
+
+
+def expand_in_chunks(
     encodings: Array,
     durations: Array,
     delta: Array,
     mask: Array | None,
-    wanted: Array,
+    sizes: Int[Array, " rank"],
     length: int,
-) -> tuple[Array]:
-    """The first `wanted[0]` examples of a batch, cut to `wanted[1]` frames and laid end to end.
+    rows: int,
+) -> tuple[Float[Array, "rows width"]]:
+    """The frames within the true `sizes` of a padded batch, as the first rows of a table.
 
-    One example's weights stay in cache, and its surplus frames are overwritten by the next.
+    It makes a few frames of every example at a time, so the padded result is never held whole.
     """
-    examples, frames = wanted
+    batch, step = durations.shape[:-1], -(-length // _CHUNKS)
+    targets = unpadded_rows(list(sizes), (*batch, _CHUNKS * step))
+    width = encodings.size // durations.size
+    tokens = _tokens(encodings, durations, mask, len(batch))
 
-    def write(i: Array, result: Array) -> Array:
-        own_mask = None if mask is None else mask[i]
-        (example,) = expand(encodings[i], durations[i], delta, own_mask, length, 0)
-        return lax.dynamic_update_slice_in_dim(result, example, i * frames, 0)
+    def write(i: Array, table: Array) -> Array:
+        frames = (i * step + jnp.arange(step)).astype(jnp.uint32)
+        chunk = _attend(tokens, delta, frames).astype(encodings.dtype)
+        where = lax.dynamic_slice_in_dim(targets, i * step, step, -1).ravel()
+        return table.at[where].set(
+            chunk.reshape(-1, width), mode="drop", wrap_negative_indices=False
+        )
 
-    result = jnp.zeros((len(encodings) * length, *encodings.shape[2:]), encodings.dtype)
-    return (lax.fori_loop(jnp.int32(0), examples, write, result),)
+    return (lax.fori_loop(0, _CHUNKS, write, jnp.zeros((rows, width), encodings.dtype)),)

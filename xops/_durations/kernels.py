@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Int, Real, Shaped, UInt32
 
+from xops._durations.segment_sum import chunked_segment_sum, frame_tokens, levels_for
 from xops._kernels import (
     exactly,
     index_dtype,
@@ -21,7 +23,7 @@ from xops._kernels import (
 MOST_FRAMES = 2**31 - 1
 
 
-def whole(durations: Array) -> Array:
+def whole(durations: Real[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """Durations as uint32: fractions cut, negatives and NaN as 0, and at most `MOST_FRAMES`."""
     durations = lax.stop_gradient(widened(durations))
     if durations.dtype.itemsize < 4:
@@ -31,16 +33,25 @@ def whole(durations: Array) -> Array:
     return jnp.clip(durations, 0, MOST_FRAMES).astype(jnp.uint32)
 
 
-def token_ends(durations: Array, length: int) -> Array:
+def token_ends(durations: Real[Array, " tokens"], length: int) -> Int[Array, " tokens"]:
     """For one row, the frame after each token's last, capped at `length`."""
+    most, cap = durations.shape[0] * length, jnp.uint32(length)
+    ends = jnp.minimum(jnp.cumsum(jnp.minimum(whole(durations), cap), dtype=jnp.uint32), cap)
     # The sum can wrap only after it has reached `length`, and the running maximum stays there.
-    ends = jnp.minimum(jnp.cumsum(whole(durations), dtype=jnp.uint32), jnp.uint32(length))
-    return lax.cummax(ends).astype(jnp.int32)
+    may_wrap = type(most) is not int or most >= 1 << 32
+    return (lax.cummax(ends) if may_wrap else ends).astype(jnp.int32)
 
 
-def frame_tokens(ends: Array, length: int) -> Array:
-    """For one row, each frame's token. Padding has the number of tokens."""
-    return jnp.cumsum(jnp.zeros(length, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
+def _frame_table(ends: Int[Array, " tokens"], length: int) -> Int[Array, " length"]:
+    # Fused with the table, the pass over the data takes three times as long on an H100.
+    return lax.optimization_barrier(frame_tokens(ends, length))
+
+
+def _sum_in_order(frames: Shaped[Array, "length ..."], ends: Int[Array, " tokens"]) -> Array:
+    counts, length = jnp.diff(ends, prepend=jnp.int32(0)), frames.shape[0]
+    starts, counts = lax.optimization_barrier((ends - counts, counts))
+    levels = levels_for(length if type(length) is int else MOST_FRAMES)
+    return chunked_segment_sum(functools.partial(take, frames), starts, counts, length, levels)
 
 
 def _along(x: Array, axis: int, ndim: int) -> Array:
@@ -74,40 +85,66 @@ def _gathered_tangents(batch: int, axis: int, primals: Any, tangents: Any) -> tu
     return _gathered(primals[0], batch, axis), _for_scatter(tangents[0], batch, axis)
 
 
+def _repeat(x: Array, ends: Array, tokens: Array, axis: int) -> Array:
+    return jnp.take(x, tokens, axis, mode="fill", fill_value=0, indices_are_sorted=True)
+
+
+_repeat_in_order = jax.custom_jvp(_repeat, nondiff_argnums=(3,))
+
+
+@_repeat_in_order.defjvp
+def _repeat_tangents(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Written as the transpose of a sum with no atomics, so that the gradient is that sum."""
+    frames = _repeat_in_order(*primals, axis)
+
+    def total(frames: Array) -> Array:
+        return jnp.moveaxis(_sum_in_order(jnp.moveaxis(frames, axis, 0), primals[1]), 0, axis)
+
+    return frames, jax.linear_transpose(total, frames)(tangents[0])[0]
+
+
 def expand(
-    encodings: Array,
-    durations: Array,
-    pad: Array | None,
+    encodings: Shaped[Array, "..."],
+    pad: Shaped[Array, ""] | None,
+    durations: Real[Array, "*batch tokens"],
     length: int,
     axis: int,
     with_lengths: bool,
+    in_order: bool = False,
 ) -> tuple[Array, ...]:
     """A `pad` of None is 0, for which the gradient needs no pass to mask the padding."""
     batch = durations.ndim - 1
     axis -= batch
+    in_order = in_order and jnp.issubdtype(encodings.dtype, jnp.inexact) and length != 0
 
-    def repeat(x: Array, fill: Array, tokens: Array) -> Array:
+    def repeat(x: Array, fill: Array, ends: Array, tokens: Array) -> Array:
         if x.shape[axis] == 0:
             return jnp.broadcast_to(fill, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        frames = (_repeat_in_order if in_order else _repeat)(x, ends, tokens, axis)
         if pad is None:
-            return jnp.take(x, tokens, axis, mode="fill", fill_value=0)
-        return jnp.where(_along(tokens < x.shape[axis], axis, x.ndim), take(x, tokens, axis), fill)
+            return frames
+        return jnp.where(_along(tokens < x.shape[axis], axis, x.ndim), frames, fill)
 
     def row(x: Array, row_durations: Array) -> tuple[Array, Array]:
         ends = token_ends(row_durations, length)
         fill = jnp.asarray(0 if pad is None else pad).astype(x.dtype)
-        frames = exactly(repeat, (x, fill), frame_tokens(ends, length))
+        frames = exactly(repeat, (x, fill), ends, _frame_table(ends, length))
         return frames, ends.max(initial=0).astype(index_dtype())
 
     frames, lengths = over_batch(row, batch)(encodings, durations)
-    if jnp.issubdtype(frames.dtype, jnp.inexact):
+    if jnp.issubdtype(frames.dtype, jnp.inexact) and not in_order:
         frames = _gathered(frames, batch, batch + axis)
     return (frames, lengths)[: 1 + with_lengths]
 
 
-def alignment(durations: Array, length: int, dtype: jnp.dtype) -> tuple[Array]:
+expand_in_order = functools.partial(expand, in_order=True)
+
+
+def alignment(
+    durations: Real[Array, "*batch tokens"], length: int, dtype: jnp.dtype
+) -> tuple[Shaped[Array, "*batch length tokens"]]:
     def row(row_durations: Array) -> Array:
-        tokens = frame_tokens(token_ends(row_durations, length), length)
+        tokens = _frame_table(token_ends(row_durations, length), length)
         return tokens[:, None] == jnp.arange(row_durations.shape[0], dtype=jnp.int32)
 
     matrix = over_batch(row, durations.ndim - 1)(durations)
@@ -123,46 +160,47 @@ def average(total: Array, count: Array) -> Array:
 
 
 def pool(
-    frames: Array, durations: Array, ignore: Array | None, axis: int, mean: bool
+    frames: Shaped[Array, "..."],
+    durations: Real[Array, "*batch tokens"],
+    ignore: Shaped[Array, ""] | None,
+    axis: int,
+    mean: bool,
+    in_order: bool = False,
 ) -> tuple[Array]:
     batch, length = durations.ndim - 1, frames.shape[axis]
 
     def row(x: Array, row_durations: Array) -> Array:
         ends = token_ends(row_durations, length)
-        tokens = frame_tokens(ends, length)
+        tokens = _frame_table(ends, length)
         x = jnp.moveaxis(x, axis - batch, 0)
 
-        def add_up(values: Array) -> Array:
+        def segment_sum(values: Array) -> Array:
+            if in_order and 0 not in (length, *ends.shape):
+                return _sum_in_order(values, ends)
             return jax.ops.segment_sum(values, tokens, ends.shape[0], indices_are_sorted=True)
 
         if ignore is None:
-            total = add_up(widened(x))
+            total = segment_sum(widened(x))
             count = _along(jnp.diff(ends, prepend=jnp.int32(0)), 0, x.ndim)
         else:
             kept = counted(x, ignore.astype(x.dtype))
-            total, count = add_up(jnp.where(kept, widened(x), 0)), add_up(kept.astype(jnp.int32))
+            total, count = (
+                segment_sum(jnp.where(kept, widened(x), 0)),
+                segment_sum(kept.astype(jnp.int32)),
+            )
         return jnp.moveaxis(average(total, count) if mean else total, 0, axis - batch)
 
     tokens = over_batch(row, batch)(_for_scatter(frames, batch, axis), durations)
     return (tokens.astype(frames.dtype),)
 
 
-def is_countable(durations: Array, fractional: bool) -> Array:
+pool_in_order = functools.partial(pool, in_order=True)
+
+
+def is_countable(durations: Real[Array, "*shape"], fractional: bool) -> Bool[Array, "*shape"]:
     """Which durations a check would let through."""
     if not jnp.issubdtype(durations.dtype, jnp.floating):
         return durations >= jnp.zeros((), durations.dtype)
     durations = widened(durations)
     fine = (durations >= 0) & jnp.isfinite(durations)
     return fine if fractional else fine & (durations == jnp.floor(durations))
-
-
-def survey(durations: Array, mask: Array | None, fractional: bool, check: bool) -> tuple[Array]:
-    """The longest row's total, or inf for a bad duration: one scalar to wait for. Needs x64."""
-    if mask is not None:
-        durations = jnp.where(mask.astype(bool), durations, jnp.zeros_like(durations))
-    values = durations.astype(jnp.float64)
-    values = jnp.where(values > 0, jnp.minimum(values, 2.0**64), 0)
-    values = values if fractional else jnp.floor(values)
-    if check:
-        values = jnp.where(is_countable(durations, fractional), values, jnp.inf)
-    return (values.sum(-1).max(initial=0),)

@@ -2,14 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
+from interop._extend import Array, Call, Op, Shape, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
-from xops._durations import checks, kernels, padding, repeats, sizes, sums
-from xops._durations.runs import MOST_ROWS, Runs, cut
+from xops._durations import buckets, checks, cpu, kernels
+
+
+class PoolArgs(NamedTuple):
+    frames: Array
+    durations: Array
+    axis: Any
+    reduce: str
+    ignore: Any
+    check: bool
 
 
 @entry_point
@@ -36,93 +42,89 @@ def pool_by_duration(
         check: As in `expand`.
     """
     op = POOL if ignore is None else POOL_IGNORING
-    return apply(op, frames, durations, axis, reduce, ignore, check)[0]
+    return apply(op, PoolArgs(frames, durations, axis, reduce, ignore, check))[0]
 
 
-def _read(frames: Any, durations: Any, axis: Any, reduce: Any, ignore: Any) -> tuple[Any, ...]:
-    frames = _checks.as_array("frames", frames)
-    durations = checks.durations_array(durations)
-    axis = checks.sequence_axis("frames", frames, durations, axis, tokens=False)
-    mean = _checks.choice("reduce", reduce, ("mean", "sum")) == "mean"
-    if mean:
+def _read(args: PoolArgs) -> PoolArgs:
+    frames = _checks.as_array("frames", args.frames)
+    durations = checks.durations_array(args.durations)
+    axis = checks.sequence_axis("frames", frames, durations, args.axis, tokens=False)
+    if _checks.choice("reduce", args.reduce, ("mean", "sum")) == "mean":
         _checks.require_float("frames", frames)
     elif frames.dtype == bool:
         raise TypeError("frames has dtype bool; expected numbers. Cast it to an integer type.")
-    if ignore is not None:
-        ignore = checks.element("ignore", ignore, frames.dtype)
-    return frames, durations, axis, mean, ignore
+    ignore = None if args.ignore is None else checks.element("ignore", args.ignore, frames.dtype)
+    return PoolArgs(frames, durations, axis, args.reduce, ignore, args.check)
 
 
-def _plan(*args: Any) -> Call:
-    frames, durations, axis, mean, ignore = _read(*args[:-1])
-    checks.frame_count(durations, frames.shape[axis], args[-1])
-    checks.refuse_long(frames, durations, axis, durations.shape[-1])
-    arrays = (frames, checks.for_kernel(durations), ignore)
-    output_sharding = checks.batch_sharding(frames.ndim, axis)
-    return Call(kernels.pool, arrays, (axis, mean), output_sharding=output_sharding)
+def _checked(args: PoolArgs, check: bool) -> tuple[PoolArgs, Shape]:
+    """The arguments as a kernel takes them, and the result's shape."""
+    frames, durations, axis, reduce, ignore, _ = _read(args)
+    durations, _ = checks.read_durations(durations, frames.shape[axis], check)
+    shape = checks.refuse_long(frames, durations, axis, durations.shape[-1])
+    return PoolArgs(frames, durations, axis, reduce, ignore, check), shape
 
 
-def _results(*args: Any) -> list[Spec]:
-    frames, durations, axis, _, _ = _read(*args[:-1])
+def _exact(args: PoolArgs) -> Call:
+    return Call(
+        kernels.pool,
+        (args.frames, args.durations, args.ignore),
+        (args.axis, args.reduce == "mean"),
+        deterministic=kernels.pool_in_order,
+        output_sharding=checks.batch_sharding(args.frames.ndim, args.axis),
+    )
+
+
+def _plan(args: PoolArgs) -> Call:
+    return _exact(_checked(args, args.check)[0])
+
+
+def _flat(args: PoolArgs) -> buckets.Flat:
+    return buckets.Flat(args.frames.shape, args.durations, args.axis, args.frames.shape[args.axis])
+
+
+def _eager(args: PoolArgs) -> Call:
+    args, shape = _checked(args, args.check)
+    flat, mean = _flat(args), args.reduce == "mean"
+    if not flat.fits:
+        return _exact(args)
+    return buckets.segment_sum(args.frames, args.durations, flat, args.ignore, mean, shape)
+
+
+def _eager_gradient(
+    args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array]
+) -> Call | None:
+    args, _ = _checked(args, check=False)
+    flat, mean = _flat(args), args.reduce == "mean"
+    if not flat.fits:
+        return None
+    return buckets.share(cotangents[0], args.durations, flat, args.frames, args.ignore, mean)
+
+
+def _on_cpu(args: PoolArgs) -> Sequence[Array] | None:
+    if args.ignore is not None:
+        return None
+    args, _ = _checked(args, args.check)
+    return cpu.segment_sum(args.frames, args.durations, args.axis, args.reduce == "mean")
+
+
+def _abstract_eval(args: PoolArgs) -> list[Spec]:
+    frames, durations, axis, *_ = _read(args)
     return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), frames.dtype)]
 
 
-def _padded(frames: Array, counts: np.ndarray, axis: int, args: Sequence[Any]) -> list[Any]:
-    batch, length = counts.ndim - 1, frames.shape[axis]
-    tokens = sizes.bucket(counts.shape[-1], sizes.OCTAVES, least=16)
-    shape = padding.padded_shape(frames.shape, batch, axis, sizes.bucket(length, least=16))
-    counts = cut(counts, length)
-    counts = padding.pad(counts, padding.padded_shape(counts.shape, batch, batch, tokens))
-    return [padding.pad(frames, shape), counts, *args[2:-1], False]
-
-
-def _runs(frames: Array, durations: np.ndarray, axis: int, check: bool) -> Runs | None:
-    if 0 in frames.shape or not durations.size:
-        return None
-    runs = Runs(checks.host_counts(durations, check), frames.shape[axis])
-    return runs if runs.frames < MOST_ROWS else None
-
-
-def _on_host(*args: Any) -> list[np.ndarray] | None:
-    frames, durations, axis, mean, ignore = _read(*args[:-1])
-    runs = _runs(frames, durations, axis, args[-1])
-    if runs is None:
-        return None
-    shape = checks.refuse_long(frames, durations, axis, runs.tokens)
-    if axis == durations.ndim - 1:
-        return [sums.add_up(frames, runs, ignore, mean, shape)]
-    tokens = sums.add_up_across(frames, runs, axis, mean) if ignore is None else None
-    if tokens is not None:
-        return [tokens]
-    padded = _padded(frames, runs.counts.reshape(durations.shape), axis, args)
-    return [padding.run_padded(POOL, padded, shape)]
-
-
-def _host_gradient(
-    wanted: Sequence[int], cotangents: Sequence[np.ndarray], *args: Any
-) -> list[np.ndarray] | None:
-    frames, durations, axis, mean, ignore = _read(*args[:-1])
-    runs = _runs(frames, durations, axis, check=False)
-    if runs is None:
-        return None
-    (tokens,) = cotangents
-    if ignore is not None or axis != durations.ndim - 1:
-        padded = _padded(frames, runs.counts.reshape(durations.shape), axis, args)
-        return padding.padded_gradients(POOL, padded, wanted, tokens, args)
-    if mean:
-        return [repeats.spread(tokens, runs, frames.shape)]
-    return [repeats.repeat(tokens, runs, None, frames.shape)]
-
-
-POOL: Op = publish(
+POOL = publish(
     Op(
         "pool_by_duration",
+        PoolArgs,
         _plan,
-        _results,
+        _abstract_eval,
+        wrt=("frames",),
         linear=True,
-        cpu=_on_host,
-        cpu_vjp=_host_gradient,
-        runtime_assert=lambda results, *args: checks.runtime_assert(args[1], args[-1]),
+        eager=_eager,
+        eager_vjp=_eager_gradient,
+        cpu=_on_cpu,
+        runtime_assert=checks.assert_durations,
     )
 )
 # Its gradient depends on the frames, which must then be kept.

@@ -1,28 +1,25 @@
 """`scale_durations`: whole durations from predicted ones."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import (
-    Array,
-    Call,
-    Op,
-    Spec,
-    Tensor,
-    apply,
-    entry_point,
-    fetch,
-    peek,
-    publish,
-    run_on_cpu,
-)
+from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, fetch, publish
 from xops import _checks
-from xops._durations import checks, padding, sizes
-from xops._durations import rounding as kernels
+from xops._buckets import MOST_ROWS, OCTAVES, bucket, padded, padded_axes, result_bucket, vector
+from xops._checks import INT64
+from xops._durations import checks
+from xops._durations import scale_kernels as kernels
 from xops.export._standard_ops import decomposition
 
-ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
+
+class ScaleArgs(NamedTuple):
+    durations: Array
+    scale: Any
+    rounding: str
+    min_duration: Any
+    check: bool
 
 
 @entry_point
@@ -49,14 +46,14 @@ def scale_durations(
         min_duration: Applies last, to tokens whose input is above 0, so padding stays padding.
         check: If False, or if traced, negatives and NaN give 0, and huge values stop below 2**31.
     """
-    return apply(SCALE, durations, scale, rounding, min_duration, check)[0]
+    return apply(SCALE, ScaleArgs(durations, scale, rounding, min_duration, check))[0]
 
 
-def _read(durations: Any, scale: Any, rounding: Any, minimum: Any) -> tuple[Array, Array, Array]:
-    durations = checks.durations_array(durations)
-    scale = _checks.as_array("scale", scale)
+def _read(args: ScaleArgs) -> tuple[Array, Array, Array]:
+    durations, minimum = checks.durations_array(args.durations), args.min_duration
+    scale = _checks.as_array("scale", args.scale)
     _checks.require_real("scale", scale)
-    _checks.choice("rounding", rounding, ROUNDINGS)
+    _checks.choice("rounding", args.rounding, checks.ROUNDINGS)
     if scale.ndim:
         wanted = durations.shape[: scale.ndim]
         have = [w if type(n) is int and n == 1 else n for n, w in zip(scale.shape, wanted)]  # noqa: B905
@@ -108,52 +105,59 @@ def _per_token(scale: np.ndarray, durations: np.ndarray) -> np.ndarray:
     return scale[..., None] if 0 < scale.ndim < durations.ndim else scale
 
 
-def _plan(durations: Any, scale: Any, rounding: Any, minimum: Any, check: Any) -> Call:
-    durations, scale, minimum = _read(durations, scale, rounding, minimum)
-    arrays = (_single(durations), _single(scale), minimum)
-    if check and all(map(_checks.is_concrete, arrays)):
-        on_host = isinstance(durations, np.ndarray) and isinstance(scale, np.ndarray)
-        if on_host or not peek(kernels.scales_cleanly, *arrays)[0]:
-            _refuse_bad(*(_single(fetch(x)) for x in arrays[:2]))
-    output_sharding = checks.batch_sharding(durations.ndim, durations.ndim - 1)
-    return Call(kernels.scale, arrays, (rounding,), output_sharding=output_sharding)
-
-
-def _on_host(
-    durations: Any, scale: Any, rounding: Any, minimum: Any, check: Any
-) -> list[np.ndarray] | None:
-    durations, scale, minimum = _read(durations, scale, rounding, minimum)
-    durations, scale, shape = _single(durations), _single(scale), durations.shape
-    if check:
+def _plan(args: ScaleArgs) -> Call:
+    durations, scale, minimum = _read(args)
+    durations, scale = _single(durations), _single(scale)
+    on_host = type(durations) is type(scale) is np.ndarray
+    if args.check and on_host:
         _refuse_bad(durations, scale)
-    if scale.ndim:
-        scale = np.broadcast_to(_per_token(scale, durations), shape)
-    if rounding == "cumulative":
-        tokens = sizes.bucket(shape[-1], sizes.OCTAVES, least=16)
-        size = padding.padded_shape(shape, len(shape) - 1, len(shape) - 1, tokens)
-        arrays = (padding.pad(durations, size), padding.pad(scale, size) if scale.ndim else scale)
-        return [padding.crop(run_on_cpu(kernels.scale, (*arrays, minimum), (rounding,))[0], shape)]
-    size = (sizes.bucket(durations.size, sizes.OCTAVES, least=256),)
-    flat = padding.pad(durations.ravel(), size)
-    scale = padding.pad(scale.ravel(), size) if scale.ndim else scale
-    return run_on_cpu(kernels.scale, (flat, scale, minimum), (rounding,), shape)
+
+    def check(is_good: np.ndarray) -> None:
+        if not is_good:
+            _refuse_bad(_single(fetch(durations)), _single(fetch(scale)))
+
+    in_kernel = bool(args.check) and not on_host
+    return Call(
+        kernels.scale,
+        (durations, scale, minimum),
+        (args.rounding, in_kernel),
+        check=check if in_kernel else None,
+        output_sharding=checks.batch_sharding(durations.ndim, durations.ndim - 1),
+    )
 
 
-def _runtime_assert(results: Any, *args: Any) -> tuple[Any, str] | None:
-    if not args[-1]:
-        return None
-    (fine,) = kernels.scales_cleanly(*_read(*args[:-1]))
-    return fine, "durations and scale must be finite and not negative, with products under 2**31."
+def _eager(args: ScaleArgs) -> Call:
+    call = _plan(args)
+    durations, scale, minimum = call.arrays
+    shape, count = durations.shape, math.prod(durations.shape)
+    if not 0 < count < MOST_ROWS:
+        return call
+    if args.rounding != "cumulative" and not scale.ndim:
+        size = result_bucket(count, INT64.itemsize, OCTAVES, 256)
+        first, last, rows = vector(durations, size)
+        counts = None if last is None else np.array((rows, count), np.int32)
+        arrays = (first, last, counts, scale, minimum)
+        return Call(kernels.scale_flat, arrays, (size, *call.static), [(shape, INT64)], call.check)
+    batch = len(shape) - 1
+    axes = padded_axes(shape, batch, batch, bucket(shape[-1], OCTAVES, 16 if count < 4096 else 1))
+    # An axis that the scale is broadcast along keeps its length of 1.
+    scale_axes = tuple([size if n > 1 else None for size, n in zip(axes, scale.shape)])  # noqa: B905
+    return padded(call, [axes, scale_axes or None, None], [(shape, INT64, len(shape))])
+
+
+def _runtime_assert(args: ScaleArgs, results: Any) -> tuple[Any, str] | None:
+    complaint = "durations and scale must be finite and not negative, with products under 2**31."
+    return (kernels.scales_cleanly(*_read(args)), complaint) if args.check else None
 
 
 SCALE = publish(
     Op(
         "scale_durations",
+        ScaleArgs,
         _plan,
-        lambda *args: [Spec(_read(*args[:-1])[0].shape, _checks.INT64)],
-        wrt=lambda *args: (),
+        lambda args: [Spec(_read(args)[0].shape, INT64)],
         indices=(0,),
-        cpu=_on_host,
+        eager=_eager,
         runtime_assert=_runtime_assert,
         decomposition=decomposition("scale_durations"),
     )

@@ -43,9 +43,9 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
     return (each_row(one, x, Options(*options), given.nothing)[..., : x.shape[-1]],)
 
 
-def logprobs(x: Array, samples: Array, *rest: Any) -> tuple[Array]:
+def logprobs(x: Array, *rest: Any) -> tuple[Array]:
     """The log-probabilities of `samples` under the filtered distribution. NaN for -1."""
-    *options, given = rest
+    *options, samples, given = rest
     if 0 in (*x.shape, *samples.shape):
         return (jnp.full(samples.shape, jnp.nan, jax.eval_shape(real, x).dtype),)
 

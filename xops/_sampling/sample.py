@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Int
 
 from xops import _u64 as u64
 from xops._kernels import index_dtype, take
@@ -23,6 +24,7 @@ from xops._sampling.blocks import (
     masses_by_lanes,
     real,
 )
+from xops._sampling.distribution import logprobs
 from xops._sampling.filters import Input, first_maximum, prepare
 from xops._sampling.random import Stream, as_u64, open_stream
 from xops._u64 import U64
@@ -269,13 +271,14 @@ def _draw_row(
     return jnp.where(valid, drawn, -1)
 
 
-def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array]:
-    *options, given, draws = rest
+def _draw(
+    x: Array, seed: Array, step: Array, options: Options, given: Input, draws: Draws
+) -> Int[Array, "..."]:
     x, options = lax.stop_gradient((x, options))
     batch = x.shape[:-1]
     shape = batch if draws.samples is None else (*batch, draws.samples)
     if 0 in (*x.shape, *shape) or (not draws.replace and (draws.samples or 1) > x.shape[-1]):
-        return (jnp.full(shape, -1, index_dtype()),)
+        return jnp.full(shape, -1, index_dtype())
     seeds = as_u64(seed, draws.seed_in_words)
     # One seed gives each row a stream of its own. A seed for each row knows nothing of its place.
     rows = jnp.zeros(batch, jnp.uint32)
@@ -289,17 +292,30 @@ def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array]:
 
     # The way to draw many depends on the row's length, which must then stay as it is.
     nothing = given.nothing if draws.samples in (None, 1) else None
-    drawn = each_row(one, x, Options(*options), nothing, streams)
-    return (drawn.reshape(shape).astype(index_dtype()),)
+    drawn = each_row(one, x, options, nothing, streams)
+    return drawn.reshape(shape).astype(index_dtype())
 
 
-def survey(x: Array, samples: Array) -> tuple[Array, Array]:
-    """Whether any row failed, and whether the first classes could be probabilities."""
-    head = real(x[..., :8])
-    return jnp.any(samples < 0), jnp.all((head >= 0) & (head <= 1))
+def probability_tolerance(dtype: Any) -> float:
+    return max(1e-3, 2 * float(jnp.finfo(dtype).eps))
 
 
-def look_like_probabilities(x: Array, tolerance: float) -> tuple[Array]:
-    x = real(x)
-    rows = jnp.all((x >= 0) & (x <= 1), -1) & (jnp.abs(x.sum(-1) - 1) <= tolerance)
-    return (jnp.all(rows) & jnp.any((x > 0).sum(-1) > 1),)
+def survey(x: Array, samples: Array, probs: bool) -> Int[Array, "2"]:
+    """The first bad row or -1, and whether the first row of logits looks like probabilities."""
+    if 0 in samples.shape:
+        return jnp.array([-1, 0], jnp.int32)
+    failed = (samples < 0).reshape(math.prod(x.shape[:-1]), -1).any(1)
+    suspect = jnp.array(False)
+    if not probs and not (type(x.shape[-1]) is int and x.shape[-1] < 3):
+        row = real(x[(0,) * (x.ndim - 1)])
+        total = jnp.where((row >= 0) & (row <= 1), row, 2).sum()
+        suspect = jnp.abs(total - 1) <= 2 * probability_tolerance(x.dtype)
+    return jnp.stack([jnp.where(failed.any(), failed.argmax(), -1), suspect]).astype(jnp.int32)
+
+
+def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array, ...]:
+    """The draws; if asked for, their log-probabilities; and with `check`, a status."""
+    *options, given, draws, with_logprobs, check = rest
+    samples = _draw(x, seed, step, Options(*options), given, draws)
+    results = (samples, *(logprobs(x, *options, samples, given) if with_logprobs else ()))
+    return (*results, survey(x, samples, given.probs)) if check else results

@@ -8,7 +8,7 @@ import numpy as np
 
 from interop._extend import Array, Tensor, fresh_key, is_key
 from xops import _checks
-from xops._sampling.options import per_row
+from xops._sampling.checks import per_row
 
 
 def key_for(data: Tensor, seed: Any, key: Any) -> Any:

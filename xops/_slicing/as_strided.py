@@ -2,27 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from interop._extend import (
+    Array,
     Call,
     Op,
     Spec,
     Tensor,
-    address_of,
-    aligned_copy,
     apply,
-    array_at,
     entry_point,
     extent,
+    is_row_major,
     publish,
 )
 from xops import _checks
-from xops._slicing import bounds, host, kernels, views
+from xops._slicing import bounds, kernels, memory, views
 
 _MOST_AXES = 32
+
+
+class AsStridedArgs(NamedTuple):
+    x: Array
+    shape: Any
+    strides: Any
+    offset: Any
 
 
 @entry_point
@@ -47,11 +51,11 @@ def as_strided(
     """
     adapter = None if copy is True else views.viewer(x, copy)
     if adapter is not None:
-        pattern = _read(x.shape, shape, strides, offset) if adapter.MUTABLE else ((), (), 0)
+        pattern = _read(x.shape, shape, strides, offset) if adapter.HAS_VIEWS else ((), (), 0)
         view = adapter.strided_view(x, *pattern)
         if views.granted(view, copy):
             return view
-    return apply(AS_STRIDED, x, shape, strides, offset)[0]
+    return apply(AS_STRIDED, AsStridedArgs(x, shape, strides, offset))[0]
 
 
 def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tuple[Any, Any, Any]:
@@ -83,30 +87,43 @@ def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tupl
     return shape, tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]), offset
 
 
-def _plan(x: Any, *pattern: Any) -> Call:
-    x = _checks.as_array("x", x)
-    shape, strides, offset = _read(x.shape, *pattern)
+def _plan(args: AsStridedArgs) -> Call:
+    x = _checks.as_array("x", args.x)
+    shape, strides, offset = _read(x.shape, args.shape, args.strides, args.offset)
     if not all(type(n) is int for n in x.shape):
         raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
-    _checks.refuse_oversize(shape, x.dtype.itemsize, x, host.REMEDY)
+    _checks.refuse_oversize(shape, x.dtype.itemsize, x, memory.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
-    return Call(kernels.strided, (x, low), (shape, strides), output_sharding=(None,) * len(shape))
+    static = (memory.pattern(shape, strides),)
+    return Call(kernels.strided, (x, low), static, output_sharding=(None,) * len(shape))
 
 
-def _results(x: Any, *pattern: Any) -> list[Spec]:
-    x = _checks.as_array("x", x)
-    return [Spec(_read(x.shape, *pattern)[0], x.dtype)]
-
-
-def _pattern_of(x: np.ndarray, *pattern: Any) -> np.ndarray:
+def _of_row_major(x: Spec, _: Sequence[int], *pattern: Any) -> memory.Part:
     shape, strides, offset = _read(x.shape, *pattern)
-    size = x.itemsize
-    return array_at(address_of(x) + offset * size, shape, x.dtype, x, [s * size for s in strides])
+    return offset, shape, strides
 
 
-def _on_host(x: Any, *pattern: Any) -> list[np.ndarray] | None:
-    x = _checks.as_array("x", x)
-    return host.copy_part(_pattern_of, x if x.flags.c_contiguous else aligned_copy(x), *pattern)
+def _whole(x: Spec, strides: Sequence[int]) -> memory.Part:
+    return 0, x.shape, strides
 
 
-AS_STRIDED = publish(Op("as_strided", _plan, _results, linear=True, cpu=_on_host))
+def _eager(args: AsStridedArgs) -> Call | None:
+    x = _checks.as_array("x", args.x)
+    if is_row_major(x):
+        return memory.copy_part(_of_row_major, x, args.shape, args.strides, args.offset)
+    part, whole = _plan(args), memory.copy_part(_whole, x)
+    shape = part.static[0].shape
+    if whole is None or 0 in shape:
+        return part
+    arrays, static = (*whole.arrays, part.arrays[1]), (*whole.static, *part.static)
+    return Call(kernels.strided_twice, arrays, static, [(shape, x.dtype)])
+
+
+def _abstract_eval(args: AsStridedArgs) -> list[Spec]:
+    x = _checks.as_array("x", args.x)
+    return [Spec(_read(x.shape, args.shape, args.strides, args.offset)[0], x.dtype)]
+
+
+AS_STRIDED = publish(
+    Op("as_strided", AsStridedArgs, _plan, _abstract_eval, ("x",), linear=True, eager=_eager)
+)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Spec, host_value
+from interop._extend import Spec, fetch
 from xops._checks import axis_of, integer, is_concrete
 
 Bounds = tuple[Any, Any, Any]
@@ -23,7 +23,7 @@ def entries(name: str, values: Any) -> Sequence[Any]:
     """A list, or the elements of a vector of any framework."""
     if isinstance(values, (list, tuple, range)):
         return values
-    values = host_value(values) if is_concrete(values) else values
+    values = fetch(values) if is_concrete(values) else values
     if getattr(values, "ndim", None) != 1:
         raise TypeError(f"{name} is {values!r}; expected a list of integers.")
     if isinstance(values, Spec):

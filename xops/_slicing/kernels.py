@@ -1,17 +1,19 @@
 """Copies of slices and of strided patterns. Where they start is an argument, not a constant."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Int, Shaped
 
-from interop._extend import may_overlap
 from xops._kernels import exactly, index_dtype, is_narrow_float
 
 
-def cut(x: Array, lows: Array, steps: tuple[tuple[int, int, int], ...]) -> tuple[Array]:
+def strided_slice(
+    x: Array, lows: Int[Array, " axes"], steps: tuple[tuple[int, int, int], ...]
+) -> tuple[Array]:
     """For each `(axis, size, stride)`, those elements of which `lows` has the lowest."""
 
     def move(x: Array, lows: Array) -> Array:
@@ -41,7 +43,7 @@ def in_range(index: Array, size: int) -> tuple[Array, Array]:
     return index, (index >= 0) & (index < size)
 
 
-def pick(x: Array, index: Array, axis: int, checked: bool) -> tuple[Array]:
+def select(x: Array, index: Int[Array, ""], axis: int, checked: bool) -> tuple[Array]:
     """Entry `index` of `axis`. Unless it has been `checked`, one out of range gives a fill."""
     narrow = is_narrow_float(x.dtype)
 
@@ -65,7 +67,7 @@ def _reach(steps: Sequence[tuple[int, int]]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in steps)
 
 
-def _nested(flat: Array, low: Array, steps: Sequence[tuple[int, int]]) -> Array:
+def _nested(flat: Shaped[Array, " n"], low: Array, steps: Sequence[tuple[int, int]]) -> Array:
     """A pattern in which each stride clears all smaller ones, as slices and reshapes alone."""
     x = lax.dynamic_slice(flat, (low,), (_reach(steps),), allow_negative_indices=False)
     for i, (size, stride) in enumerate(steps):
@@ -74,7 +76,7 @@ def _nested(flat: Array, low: Array, steps: Sequence[tuple[int, int]]) -> Array:
     return x[..., 0]
 
 
-def _overlapping(flat: Array, low: Array, steps: Sequence[tuple[int, int]]) -> Array:
+def _overlapping(flat: Shaped[Array, " n"], low: Array, steps: Sequence[tuple[int, int]]) -> Array:
     sizes = [size for size, _ in steps]
     index = low + sum(
         lax.broadcasted_iota(low.dtype, sizes, i) * stride for i, (_, stride) in enumerate(steps)
@@ -82,14 +84,20 @@ def _overlapping(flat: Array, low: Array, steps: Sequence[tuple[int, int]]) -> A
     return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def strided(x: Array, low: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Array]:
+class Pattern(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    overlaps: bool
+
+
+def strided(x: Array, low: Int[Array, ""], pattern: Pattern) -> tuple[Array]:
     """A pattern over the row-major elements of `x`. `low` is the lowest that it reaches."""
+    shape, strides, overlaps = pattern
     if 0 in shape:
         return (jnp.zeros(shape, x.dtype),)
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     order = sorted(moving, key=lambda axis: -abs(strides[axis]))
     steps = [(shape[axis], abs(strides[axis])) for axis in order]
-    overlaps = may_overlap([size for size, _ in steps], [stride for _, stride in steps])
 
     def move(x: Array, low: Array) -> Array:
         x = (_overlapping if overlaps else _nested)(x.reshape(-1), low, steps)
@@ -98,3 +106,10 @@ def strided(x: Array, low: Array, shape: tuple[int, ...], strides: tuple[int, ..
         return lax.broadcast_in_dim(x, shape, moving)
 
     return (exactly(move, (x,), low),)
+
+
+def strided_twice(
+    x: Array, low: Array, then: Array, layout: Pattern, pattern: Pattern
+) -> tuple[Array]:
+    """`pattern` over the tensor that `layout` describes. XLA fuses the two."""
+    return strided(*strided(x, low, layout), then, pattern)

@@ -1,17 +1,28 @@
 """`strided_slice` and `select`."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
-from xops._slicing import bounds, host, kernels, views
+from xops._slicing import bounds, kernels, memory, views
 from xops.export._standard_ops import decomposition
 
 _ALL = slice(None)
+
+
+class SliceArgs(NamedTuple):
+    x: Array
+    axes: Any
+    starts: Any
+    ends: Any
+    strides: Any
+
+
+class SelectArgs(NamedTuple):
+    x: Array
+    dim: Any
+    index: Any
 
 
 @entry_point
@@ -37,7 +48,7 @@ def strided_slice(
         view = views.sliced(adapter, x, axes, starts, ends, strides)
         if views.granted(view, copy):
             return view
-    return apply(STRIDED_SLICE, x, axes, starts, ends, strides)[0]
+    return apply(STRIDED_SLICE, SliceArgs(x, axes, starts, ends, strides))[0]
 
 
 @entry_point
@@ -53,7 +64,7 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
     adapter = None if copy is True else views.viewer(x, copy)
     if adapter is not None:
         entry: tuple[Any, ...] = ()
-        if adapter.MUTABLE:
+        if adapter.HAS_VIEWS:
             shape = x.shape
             axis = _checks.axis_of("dim", dim, len(shape))
             # Counted from the front, a negative index would fix a compiler's size.
@@ -61,36 +72,43 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
         view = adapter.slice_view(x, entry)
         if views.granted(view, copy):
             return view
-    return apply(SELECT, x, dim, index)[0]
+    return apply(SELECT, SelectArgs(x, dim, index))[0]
 
 
-def _plan_slice(x: Any, *given: Any) -> Call:
-    x = _checks.as_array("x", x)
-    found = bounds.read_bounds(x.ndim, *given)
+def _bounds(x: Array, args: SliceArgs) -> dict[int, bounds.Bounds]:
+    return bounds.read_bounds(x.ndim, args.axes, args.starts, args.ends, args.strides)
+
+
+def _plan_slice(args: SliceArgs) -> Call:
+    x = _checks.as_array("x", args.x)
     lows, steps = [], []
-    for axis, entry in found.items():
+    for axis, entry in _bounds(x, args).items():
         start, size, stride = bounds.span(x.shape[axis], entry)
         if (size, stride) != (x.shape[axis], 1):
             lows.append(start if stride > 0 else start + (size - 1) * stride)
             steps.append((axis, size, stride))
     sliced = [axis for axis, _, _ in steps]
-    largest = max((x.shape[axis] for axis in sliced), default=0)
-    output_sharding = tuple(None if axis in sliced else axis for axis in range(x.ndim))
-    return Call(
-        kernels.cut,
-        (x, bounds.offsets(lows, largest)),
-        (tuple(steps),),
-        output_sharding=output_sharding,
-    )
+    arrays = (x, bounds.offsets(lows, max((x.shape[axis] for axis in sliced), default=0)))
+    sharding = tuple(None if axis in sliced else axis for axis in range(x.ndim))
+    return Call(kernels.strided_slice, arrays, (tuple(steps),), output_sharding=sharding)
 
 
-def _sliced(x: Any, *given: Any) -> list[Spec]:
-    x = _checks.as_array("x", x)
-    return [Spec(bounds.sliced_shape(x.shape, bounds.read_bounds(x.ndim, *given)), x.dtype)]
+def _slice_of(x: Spec, strides: Sequence[int], *given: Any) -> memory.Part:
+    offset, shape, steps = 0, list(x.shape), list(strides)
+    for axis, entry in bounds.read_bounds(x.ndim, *given).items():
+        start, shape[axis], stride = bounds.span(x.shape[axis], entry)
+        offset, steps[axis] = offset + start * strides[axis], stride * strides[axis]
+    return offset, tuple(shape), steps
 
 
-def _slice_of(x: Array, *given: Any) -> np.ndarray:
-    return x[(*bounds.as_index(x.shape, bounds.read_bounds(x.ndim, *given)), ...)]
+def _eager_slice(args: SliceArgs) -> Call | None:
+    x = _checks.as_array("x", args.x)
+    return memory.copy_part(_slice_of, x, args.axes, args.starts, args.ends, args.strides)
+
+
+def _slice_specs(args: SliceArgs) -> list[Spec]:
+    x = _checks.as_array("x", args.x)
+    return [Spec(bounds.sliced_shape(x.shape, _bounds(x, args)), x.dtype)]
 
 
 def _read_select(x: Any, dim: Any, index: Any) -> tuple[Array, int, Any]:
@@ -104,27 +122,32 @@ def _read_select(x: Any, dim: Any, index: Any) -> tuple[Array, int, Any]:
     return x, axis, index
 
 
-def _plan_select(x: Any, dim: Any, index: Any) -> Call:
-    x, axis, index = _read_select(x, dim, index)
+def _plan_select(args: SelectArgs) -> Call:
+    x, axis, index = _read_select(*args)
     checked = type(index) is type(x.shape[axis]) is int
     if type(index) is int:
         index = bounds.offsets(index, x.shape[axis])
-    output_sharding = tuple(a for a in range(x.ndim) if a != axis)
-    return Call(kernels.pick, (x, index), (axis, checked), output_sharding=output_sharding)
+    sharding = (*range(axis), *range(axis + 1, x.ndim))
+    return Call(kernels.select, (x, index), (axis, checked), output_sharding=sharding)
 
 
-def _selected(x: Any, dim: Any, index: Any) -> list[Spec]:
-    x, axis, _ = _read_select(x, dim, index)
+def _entry_of(x: Spec, strides: Sequence[int], dim: Any, index: Any) -> memory.Part:
+    x, axis, index = _read_select(x, dim, index)
+    shape, steps = ((*sizes[:axis], *sizes[axis + 1 :]) for sizes in (x.shape, strides))
+    return index * strides[axis], shape, steps
+
+
+def _eager_select(args: SelectArgs) -> Call | None:
+    return memory.copy_part(_entry_of, _checks.as_array("x", args.x), args.dim, args.index)
+
+
+def _select_specs(args: SelectArgs) -> list[Spec]:
+    x, axis, _ = _read_select(*args)
     return [Spec((*x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)]
 
 
-def _entry_of(x: np.ndarray, dim: Any, index: Any) -> np.ndarray:
-    x, axis, index = _read_select(x, dim, index)
-    return x[(*[_ALL] * axis, index, ...)]
-
-
-def _assert_index(results: Any, x: Any, dim: Any, index: Any) -> tuple[Any, str]:
-    x, axis, index = _read_select(x, dim, index)
+def _assert_index(args: SelectArgs, results: Any) -> tuple[Any, str]:
+    x, axis, index = _read_select(*args)
     inside = True if type(index) is int else kernels.in_range(index, x.shape[axis])[1]
     return inside, "select's index is out of range."
 
@@ -132,20 +155,24 @@ def _assert_index(results: Any, x: Any, dim: Any, index: Any) -> tuple[Any, str]
 STRIDED_SLICE = publish(
     Op(
         "strided_slice",
+        SliceArgs,
         _plan_slice,
-        _sliced,
+        _slice_specs,
+        wrt=("x",),
         linear=True,
-        cpu=functools.partial(host.copy_part, _slice_of),
+        eager=_eager_slice,
         decomposition=decomposition("strided_slice"),
     )
 )
 SELECT = publish(
     Op(
         "select",
+        SelectArgs,
         _plan_select,
-        _selected,
+        _select_specs,
+        wrt=("x",),
         linear=True,
-        cpu=functools.partial(host.copy_part, _entry_of),
+        eager=_eager_select,
         runtime_assert=_assert_index,
         decomposition=decomposition("select"),
     )

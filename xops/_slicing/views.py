@@ -43,7 +43,7 @@ def sliced(
 ) -> Tensor | str:
     """A strided slice as a view, or why there is none."""
     shape = tuple(x.shape)
-    if not adapter.MUTABLE:
+    if not adapter.HAS_VIEWS:
         bounds.read_bounds(len(shape), axes, starts, ends, strides)
         return adapter.slice_view(x, ())
     lists = (axes, starts, ends) if strides is None else (axes, starts, ends, strides)

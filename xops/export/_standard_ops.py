@@ -5,7 +5,7 @@ from typing import Any
 
 
 def decomposition(name: str) -> Callable[..., tuple[Any, ...]]:
-    def call(*args: Any) -> tuple[Any, ...]:
+    def call(args: Any) -> tuple[Any, ...]:
         from xops.export import _torch_onnx
 
         return getattr(_torch_onnx, name)(*args)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xops._checks import axis_of, choice
-from xops._durations.scale import ROUNDINGS
+from xops._durations.checks import ROUNDINGS
 from xops._slicing.bounds import read_bounds
 
 

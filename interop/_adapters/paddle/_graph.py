@@ -23,7 +23,7 @@ _one_at_a_time = threading.RLock()
 
 def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
     template = Template(args, is_symbolic)
-    results = op.abstract_eval(*describe_arguments(args, is_symbolic))
+    results = op.result_specs(describe_arguments(args, is_symbolic))
     metas = [
         paddle.static.MetaTensor(
             shape=[-1 if n is None else n for n in r.shape], dtype=PADDLE_DTYPE[r.dtype]
@@ -61,16 +61,14 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     args = [paddle.assign(arg) if isinstance(arg, paddle.Tensor) else arg for arg in args]
     wanted = [
         i
-        for i in op.wrt(*args)
+        for i in op.differentiable(args)
         if is_symbolic(args[i]) and not args[i].stop_gradient and is_inexact(spec(args[i]).dtype)
     ]
     if not wanted:
         return _without_gradients(_operator(op, args))
     template, ctx = Template(args, is_symbolic), StaticPyLayerContext()
     places = template.fill(itertools.count())
-    inexact = [
-        is_inexact(r.dtype) for r in op.abstract_eval(*describe_arguments(args, is_symbolic))
-    ]
+    inexact = [is_inexact(r.dtype) for r in op.result_specs(describe_arguments(args, is_symbolic))]
 
     def forward(*values: Any) -> Any:
         results = _operator(op, template.fill(values))

@@ -8,10 +8,11 @@ import paddle
 from interop._adapters.paddle import _graph
 from interop._adapters.paddle._tensors import NAME, convert, device, spec
 from interop._derivatives import VJP, vjp_arguments
-from interop._dispatch import run, snapshot
+from interop._dispatch import run
 from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
+from interop._trees import snapshot
 
 
 def _untranslated(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +56,10 @@ def _kept(op: Op, position: int, arg: Any) -> Any:
     return spec(arg) if op.linear and position == 0 else arg.clone()
 
 
+def is_recorded(x: Any) -> bool:
+    return not paddle.in_dynamic_mode() or (not x.stop_gradient and paddle.is_grad_enabled())
+
+
 @_untranslated
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if not paddle.in_dynamic_mode():
@@ -64,7 +69,9 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         for arg in args
     ]
     if any(tracked) and paddle.is_grad_enabled():
-        wanted = [i for i in op.wrt(*args) if tracked[i] and is_inexact(spec(args[i]).dtype)]
+        wanted = [
+            i for i in op.differentiable(args) if tracked[i] and is_inexact(spec(args[i]).dtype)
+        ]
         if wanted:
             kept = [_kept(op, i, arg) for i, arg in enumerate(args)]
             results = _Recorded.apply((op, args, kept, wanted), *(args[i] for i in wanted))

@@ -1,27 +1,29 @@
 """The memory of Paddle tensors."""
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from interop._dlpack import to_capsule
 from interop._frameworks import NOT_CONTIGUOUS
 from interop._memory import (
     ALIGNMENT,
-    CUDA_ALIGNMENT,
     DTYPES,
     EXTENDED,
     array_at,
     may_overlap,
     strides_refusal,
-    to_capsule,
     unsupported_dtype,
 )
-from interop._op import Spec
+from interop._op import Buffer, Shape, Spec
 
 NAME = "paddle"
-MUTABLE = True
+MUTABLE = HAS_VIEWS = True
+_SELF = sys.modules["interop._adapters.paddle"]
 
 # Paddle's uint16 is another name for bfloat16.
 PADDLE_DTYPE = {
@@ -33,6 +35,7 @@ _NUMPY_DTYPE = {theirs: ours for ours, theirs in PADDLE_DTYPE.items()}
 _FLOAT8 = {dtype for dtype in EXTENDED if dtype.itemsize == 1}
 _DLPACK_CPU = (1, 0)
 _CPU = paddle.CPUPlace()
+_DETERMINISTIC = "FLAGS_cudnn_deterministic"
 
 
 def owns(cls: type) -> bool:
@@ -119,14 +122,52 @@ class _Producer:
             return self._x.__dlpack__(**options)
 
 
+def buffer(x: Any) -> Buffer:
+    shape, dtype = tuple(x.shape), _dtype(x)
+    address, strides = (0, ()) if 0 in shape else layout(x)
+    steps = None if 0 in shape or x.is_contiguous() else tuple(strides)
+    return Buffer(_SELF, x, address, shape, dtype, len(shape), steps)
+
+
+def compact(x: Any) -> Any:
+    # Not `.contiguous()`, which changes the caller's view in place.
+    return x.detach().clone()
+
+
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
+    if dtype not in PADDLE_DTYPE:
+        raise unsupported_dtype(dtype, "Paddle")
+    place = _CPU if device == "cpu" else paddle.CUDAPlace(card_of(device))
+    x = paddle.empty(list(shape), PADDLE_DTYPE[dtype], device=place)
+    return x, 0 if 0 in shape else x.data_ptr()
+
+
+def leading(x: Any, shape: Shape) -> Any:
+    return x[: math.prod(shape)].view(list(shape))
+
+
+def gpu_memory(device: str) -> int | None:
+    return paddle.device.cuda.get_device_properties(card_of(device)).total_memory
+
+
+def card_of(device: str) -> int:
+    if not device.startswith("cuda:"):
+        raise ValueError(
+            f"The tensor is on {device}; expected the CPU or CUDA. Move it with .cpu() first."
+        )
+    return int(device.removeprefix("cuda:"))
+
+
+def is_deterministic() -> bool:
+    flags = paddle.base.core.globals()
+    return _DETERMINISTIC in flags and bool(flags[_DETERMINISTIC])
+
+
 def export(x: Any) -> Any:
     on_host = device(x) == "cpu"
     x = x.detach().cpu() if on_host else x.detach()
-    if 0 not in x.shape and (
-        not x.is_contiguous() or x.data_ptr() % (ALIGNMENT if on_host else CUDA_ALIGNMENT)
-    ):
-        # Not `.contiguous()`, which changes the caller's view in place.
-        x = x.clone()
+    if 0 not in x.shape and (not x.is_contiguous() or x.data_ptr() % ALIGNMENT):
+        x = compact(x)
     return _Producer(x)
 
 

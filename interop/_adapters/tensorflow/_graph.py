@@ -11,13 +11,17 @@ from interop import _runtime
 from interop._adapters.tensorflow._tensors import NAME, TF_DTYPE, spec
 from interop._dispatch import run
 from interop._frameworks import adapter_named
-from interop._jit import run_traced
+from interop._jit import trace
 from interop._op import Op, Spec
 from interop._template import Template, describe_arguments
 
 
 def _in_graph(arg: Any) -> bool:
     return isinstance(arg, tf.Tensor)
+
+
+def _trace(op: Op, args: Any) -> Sequence[Any]:
+    return trace(adapter_named(NAME), op.plan(args))
 
 
 def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
@@ -36,7 +40,7 @@ def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
             for sizes, tensor in zip(names, template.tensors, strict=True)
         ]
         try:
-            jax.eval_shape(lambda *arrays: run_traced(op.plan(*template.fill(arrays))), *specs)
+            jax.eval_shape(lambda *arrays: _trace(op, op.arguments(*template.fill(arrays))), *specs)
         except Exception:  # A kernel that needs a size which is open can fail in any way.
             return False
         return True
@@ -57,9 +61,9 @@ def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[
     complaints: list[str] = []
 
     def traced(*arrays: Any) -> tuple[Any, Any]:
-        args = template.fill(arrays)
-        results = run_traced(op.plan(*args))
-        check = None if op.runtime_assert is None else op.runtime_assert(results, *args)
+        args = op.arguments(*template.fill(arrays))
+        results = _trace(op, args)
+        check = None if op.runtime_assert is None else op.runtime_assert(args, results)
         complaints.extend(check[1:] if check else ())
         return results, check[:1] if check else ()
 
@@ -83,7 +87,7 @@ def _in_python(op: Op, template: Template, specs: Sequence[Spec]) -> Sequence[An
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     template = Template(args, _in_graph)
-    specs = op.abstract_eval(*describe_arguments(args, _in_graph))
+    specs = op.result_specs(describe_arguments(args, _in_graph))
     fixed = all(tensor.shape.is_fully_defined() for tensor in template.tensors)
     _runtime.start()
     with jax.enable_x64(op.x64):

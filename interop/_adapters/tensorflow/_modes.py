@@ -8,11 +8,11 @@ import tensorflow as tf
 from interop._adapters.tensorflow import _graph
 from interop._adapters.tensorflow._tensors import NAME, dense, owns, spec
 from interop._derivatives import VJP, vjp_arguments
-from interop._dispatch import run, snapshot
+from interop._dispatch import run
 from interop._frameworks import PLAIN, adapter_named
-from interop._lists import map_listed
 from interop._memory import is_inexact
 from interop._op import Op
+from interop._trees import map_leaves, snapshot
 
 try:
     from tensorflow.python.eager.record import could_possibly_record as _may_record
@@ -20,6 +20,10 @@ except ImportError:  # Only a shortcut: custom_gradient costs 300 us, tape or no
 
     def _may_record() -> bool:
         return True
+
+
+def is_recorded(x: Any) -> bool:
+    return _may_record() or not tf.executing_eagerly()
 
 
 def _compute(op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -35,7 +39,7 @@ def _record(op: Op, args: Sequence[Any], wanted: Sequence[int]) -> Sequence[Any]
         for i, tensor in zip(wanted, varied, strict=True):
             given[i] = tensor
         results = list(_compute(op, given))
-        kept = map_listed(lambda arg: dense(arg) if owns(type(arg)) else snapshot(arg), given)
+        kept = map_leaves(lambda arg: dense(arg) if owns(type(arg)) else snapshot(arg), given)
 
         def gradients(*cotangents: Any) -> Sequence[Any]:
             live = [
@@ -56,10 +60,10 @@ def _record(op: Op, args: Sequence[Any], wanted: Sequence[int]) -> Sequence[Any]
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     # Reading a variable here, and not inside custom_gradient, is what a tape records.
     args = [dense(arg) if type(arg) not in PLAIN and owns(type(arg)) else arg for arg in args]
-    if _may_record() or not tf.executing_eagerly():
+    if is_recorded(None):
         wanted = [
             i
-            for i in op.wrt(*args)
+            for i in op.differentiable(args)
             if isinstance(args[i], tf.Tensor) and is_inexact(spec(args[i]).dtype)
         ]
         if wanted:

@@ -1,24 +1,28 @@
 """The memory of TensorFlow tensors and variables."""
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from interop import _dlpack
 from interop._memory import (
     DTYPES,
     aligned_copy,
-    capsule_head,
     row_major_refusal,
     row_major_strides,
-    to_capsule,
     unsupported_dtype,
 )
-from interop._op import Spec
+from interop._op import Buffer, Shape, Spec
+from interop._streams import NO_STREAM, Event, Stream
 
 NAME = "tensorflow"
-MUTABLE = False
+MUTABLE = HAS_VIEWS = False
+_SELF = sys.modules["interop._adapters.tensorflow"]
 
 # Its DLPack has no float8.
 TF_DTYPE = {dtype: tf.as_dtype(name) for name, dtype in DTYPES.items() if "float8" not in name}
@@ -48,6 +52,10 @@ def spec(x: Any) -> Spec:
 
 def is_symbolic(x: Any) -> bool:
     return tf.is_symbolic_tensor(x) or not tf.executing_eagerly()
+
+
+def is_deterministic() -> bool:
+    return is_op_determinism_enabled()
 
 
 def _eager(x: Any) -> Any:
@@ -82,7 +90,7 @@ def from_host(array: np.ndarray) -> Any:
         raise unsupported_dtype(array.dtype, "TensorFlow")
     # Axes of length 1 may carry any stride, and a misaligned pointer aborts the process.
     array = aligned_copy(array) if array.size == 0 else array.reshape(-1).reshape(array.shape)
-    return tf.experimental.dlpack.from_dlpack(to_capsule(array))
+    return tf.experimental.dlpack.from_dlpack(_dlpack.to_capsule(array))
 
 
 class _Producer:
@@ -93,7 +101,7 @@ class _Producer:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, _, card = device(self._x).partition(":")
-        return (1, 0) if kind == "cpu" else (2, int(card))
+        return (_dlpack.CPU, 0) if kind == "cpu" else (_dlpack.CUDA, int(card))
 
     def __dlpack__(self, **options: Any) -> Any:
         synchronize(self._x)
@@ -105,28 +113,84 @@ def export(x: Any) -> Any:
 
 
 def adopt(producer: Any) -> Any:
-    # TensorFlow names no stream for the producer to order, so the data must be complete.
-    producer.block_until_ready()
-    return tf.experimental.dlpack.from_dlpack(producer.__dlpack__())
+    if hasattr(producer, "__dlpack__"):
+        # TensorFlow names no stream for the producer to order, so the data must be complete.
+        producer.block_until_ready()
+        producer = producer.__dlpack__()
+    return tf.experimental.dlpack.from_dlpack(producer)
+
+
+def buffer(x: Any) -> Buffer:
+    x, found = _eager(x), spec(x)
+    return Buffer(_SELF, x, layout(x)[0], found.shape, found.dtype, found.ndim)
+
+
+def _scope(device: str) -> Any:
+    return tf.device("/CPU:0" if device == "cpu" else f"/GPU:{device.removeprefix('cuda:')}")
+
+
+def compact(x: Any) -> Any:
+    with _scope(device(x)):
+        return tf.raw_ops.DeepCopy(x=x)
+
+
+def _read_as(x: Any, shape: Shape, dtype: np.dtype) -> Any:
+    """The leading bytes of `x`. On a GPU, TensorFlow's own reshape takes int32 to the host."""
+    capsule = tf.experimental.dlpack.to_dlpack(x)
+    wanted = _dlpack.layout(shape, dtype, tuple(_dlpack.header(capsule).device))
+    return tf.experimental.dlpack.from_dlpack(wanted.impose(capsule))
+
+
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
+    if dtype not in TF_DTYPE:
+        raise unsupported_dtype(dtype, "TensorFlow")
+    # On a GPU it has `Empty` for few dtypes, and each size must fit int32.
+    lines = math.prod(shape) * dtype.itemsize // 256 + 1
+    with _scope(device):
+        words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
+    return _read_as(words, shape, dtype), layout(words)[0]
+
+
+def leading(x: Any, shape: Shape) -> Any:
+    return _read_as(x, shape, _NUMPY_DTYPE[x.dtype])
+
+
+class _WholeDevice(Stream):
+    """TensorFlow names no stream, so the host waits in its place."""
+
+    def precede(self, other: int | None) -> None:
+        self.record()
+
+    def record(self) -> Event | None:
+        tf.test.experimental.sync_devices()
+        return None
+
+
+def stream(device: str) -> Stream:
+    return NO_STREAM if device == "cpu" else _WholeDevice()
+
+
+def gpu_memory(device: str) -> int | None:
+    return None
 
 
 def layout(x: Any) -> tuple[int, Sequence[int]]:
     x = _eager(x)
     capsule = tf.experimental.dlpack.to_dlpack(x)
     strides = [stride * x.dtype.size for stride in row_major_strides(x.shape)]
-    return capsule_head(capsule).data or 0, strides
+    return _dlpack.header(capsule).data or 0, strides
 
 
 def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
     x = _eager(x)
     moves = to != device(x)
-    with tf.device("/CPU:0" if to == "cpu" else f"/GPU:{to.removeprefix('cuda:')}"):
+    with _scope(to):
         if TF_DTYPE[dtype] != x.dtype:
             x = tf.cast(x, TF_DTYPE[dtype])
         elif moves:
             x = tf.identity(x)
         elif copy:
-            x = tf.raw_ops.DeepCopy(x=x)
+            x = compact(x)
         return tf.stop_gradient(x)
 
 

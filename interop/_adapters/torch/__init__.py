@@ -1,7 +1,9 @@
 """PyTorch: its tensors, autograd and graphs."""
 
-from interop._adapters.torch._modes import apply as apply
-from interop._adapters.torch._modes import call_opaque as call_opaque
+from interop._adapters.torch._entry import apply as apply
+from interop._adapters.torch._entry import call_opaque as call_opaque
+from interop._adapters.torch._modes import is_recorded as is_recorded
+from interop._adapters.torch._stream import stream as stream
 from interop._adapters.torch._tensors import *  # noqa: F403
 from interop._adapters.torch._views import slice_view as slice_view
 from interop._adapters.torch._views import strided_view as strided_view

@@ -1,5 +1,6 @@
 """Any op as one custom operator, `xops::call`, for torch.compile and torch.export."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,23 +8,20 @@ import torch
 
 from interop._adapters.torch import _saved
 from interop._adapters.torch._recipe import decode, encode
-from interop._adapters.torch._tensors import NAME, TORCH_DTYPE, spec
+from interop._adapters.torch._tensors import ADAPTER, TORCH_DTYPE, spec
 from interop._dispatch import run
-from interop._frameworks import adapter_named
 from interop._op import Op
 
 _mode_count = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
+
+run_now = functools.partial(run, ADAPTER)
 
 
 def is_capturing() -> bool:
     """Whether something is recording torch's operators, and would miss work done past them."""
     # In this order, torch.compile never has to read the private calls.
     return bool(torch.compiler.is_compiling() or _mode_count() or _jit_trace())
-
-
-def run_now(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
-    return run(adapter_named(NAME), op, args)
 
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -44,7 +42,7 @@ def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[to
             [torch.library.get_ctx().new_dynamic_size() if n is None else n for n in result.shape],
             dtype=TORCH_DTYPE[result.dtype],
         )
-        for result in op.abstract_eval(*args)
+        for result in op.result_specs(args)
     ]
 
 

@@ -1,6 +1,6 @@
 """Picks the way for a call on torch tensors: plain, recorded by autograd, or into a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,13 @@ _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _in_transform = torch._C._are_functorch_transforms_active
 
 
-def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+def is_recorded(x: torch.Tensor) -> bool:
+    if _graph.is_capturing() or _in_transform() or forward_ad._current_level >= 0:
+        return True
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def in_current_mode(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
     captured = _graph.is_capturing()
     if captured and torch.onnx.is_in_onnx_export():
         if op.decomposition is None:
@@ -22,10 +28,10 @@ def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
                 f"{op.name} has no form in standard ONNX operators. Keep it outside the exported "
                 "module."
             )
-        return op.decomposition(*args)
+        return op.decomposition(op.arguments(*args))
     # A bare custom op would give zeros under forward-mode differentiation.
     if _in_transform() or forward_ad._current_level >= 0:
-        return _autograd.record(op, args)
+        return _autograd.record(_autograd.Transformed, op, args)
     tracked = False
     for arg in args:
         if type(arg) in _PLAIN_TYPES:
@@ -35,20 +41,5 @@ def _dispatch(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
     if captured:
         return _graph.call(op, args)
     if tracked and torch.is_grad_enabled():
-        return _autograd.record(op, args)
+        return _autograd.record(_autograd.Recorded, op, args)
     return _graph.run_now(op, args)
-
-
-def apply(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
-    if torch.compiler.is_dynamo_compiling():
-        # Imported here because it loads torch's compiler, which eager callers need not wait for.
-        from interop._adapters.torch._dynamo import opaque_apply
-
-        return opaque_apply(op.name, *args)
-    return _dispatch(op, args)
-
-
-def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        return torch._dynamo.nonstrict_trace(fn)(*args)
-    return fn(*args)

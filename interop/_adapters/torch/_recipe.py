@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from interop._cache import bounded
-from interop._dispatch import host_value
 from interop._frameworks import adapter_of
-from interop._lists import refuse_listed
 from interop._memory import DTYPES
 from interop._op import Op, Spec, published
+from interop._trees import fetch, refuse_listed
 
 VERSION = 1
 
@@ -34,7 +33,7 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
         if isinstance(arg, torch.SymFloat | torch.SymBool):
             return float(arg) if isinstance(arg, torch.SymFloat) else bool(arg)
         if adapter_of(arg) is not None:
-            array = host_value(arg)
+            array = fetch(arg)
             return {"array": [array.dtype.name, array.shape, array.tobytes().hex()]}
         if isinstance(arg, list | tuple | range):
             refuse_listed(list(arg))

@@ -8,25 +8,27 @@ import torch
 from interop._adapters.torch._tensors import spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._dispatch import apply
+from interop._frameworks import PLAIN
 from interop._op import Op
-
-
-def _is_inexact(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def save(
     ctx: Any, op: Op, args: Sequence[Any], results: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    ctx.op = op
-    ctx.differentiable = {i: args[i].device for i in op.wrt(*args) if _is_inexact(args[i])}
-    ctx.inexact = [_is_inexact(result) for result in results]
-    kept = list(args)
-    if op.linear and isinstance(kept[0], torch.Tensor):
-        kept[0] = spec(kept[0])
-    ctx.positions = [i for i, arg in enumerate(kept) if isinstance(arg, torch.Tensor)]
-    ctx.literals = [None if isinstance(arg, torch.Tensor) else arg for arg in kept]
-    tensors = [kept[i] for i in ctx.positions]
+    ctx.op, ctx.differentiable, ctx.positions, ctx.literals = op, {}, [], list(args)
+    ctx.inexact = [r.dtype.is_floating_point or r.dtype.is_complex for r in results]
+    wrt, tensors = op.differentiable(args), []
+    for i, arg in enumerate(args):
+        if type(arg) in PLAIN or not isinstance(arg, torch.Tensor):
+            continue
+        if i in wrt and (arg.dtype.is_floating_point or arg.dtype.is_complex):
+            ctx.differentiable[i] = arg.device
+        if op.linear and i == 0:
+            ctx.literals[i] = spec(arg)
+        else:
+            ctx.literals[i] = None
+            ctx.positions += [i]
+            tensors += [arg]
     ctx.save_for_backward(*tensors)
     return tensors
 
@@ -46,7 +48,7 @@ def gradients(
     wanted = [i for i in ctx.differentiable if needed[i]]
     live = [c for c, inexact in zip(cotangents, ctx.inexact, strict=True) if inexact]
     if wanted and live:
-        results = apply(VJP, *vjp_arguments(ctx.op, restore(ctx), wanted, live))
+        results = apply(VJP, vjp_arguments(ctx.op, restore(ctx), wanted, live))
         for i, gradient in zip(wanted, results, strict=True):
             found[i] = gradient.to(ctx.differentiable[i])
     return found

@@ -1,5 +1,6 @@
 """The memory of torch tensors."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,16 @@ import torch
 
 from interop._memory import (
     ALIGNMENT,
-    CUDA_ALIGNMENT,
     DTYPES,
     EXTENDED,
     strides_refusal,
     unsupported_dtype,
 )
-from interop._op import Spec
+from interop._op import Buffer, Shape, Spec
 
 NAME = "torch"
-MUTABLE = True
+MUTABLE = HAS_VIEWS = True
+ADAPTER: Any = sys.modules["interop._adapters.torch"]
 
 TORCH_DTYPE = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
@@ -41,6 +42,13 @@ def device(x: torch.Tensor) -> str:
 
 def is_symbolic(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling()
+
+
+def refuse_other_devices(name: str) -> None:
+    if not name.startswith(("cpu", "cuda")):
+        raise ValueError(
+            f"The tensor is on {name}; expected the CPU or CUDA. Move it with .cpu() first."
+        )
 
 
 def _refuse_sparse(x: torch.Tensor) -> None:
@@ -91,16 +99,44 @@ class _Producer:
             return self._x.__dlpack__(**options)
 
 
+def buffer(x: torch.Tensor) -> Buffer:
+    if x.layout is not torch.strided or x.is_nested or x.dtype not in _NUMPY_DTYPE:
+        _refuse_sparse(x)
+        raise unsupported_dtype(x.dtype)
+    if x.is_neg() or (x.dtype.is_complex and x.is_conj()):
+        x = x.detach().resolve_conj().resolve_neg()
+    strides = None if x.is_contiguous() else tuple([n * x.itemsize for n in x.stride()])
+    return Buffer(ADAPTER, x, x.data_ptr(), tuple(x.shape), _NUMPY_DTYPE[x.dtype], x.ndim, strides)
+
+
+def compact(x: torch.Tensor) -> torch.Tensor:
+    return (x.detach() if x.requires_grad else x).clone(memory_format=torch.contiguous_format)
+
+
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[torch.Tensor, int]:
+    x = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device=device)
+    return x, x.data_ptr()
+
+
+def leading(x: torch.Tensor, shape: Shape) -> torch.Tensor:
+    # Unlike a slice this is no view, which autograd would not let the caller change in place.
+    return x.resize_(shape)
+
+
+def gpu_memory(device: str) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+is_deterministic = torch.are_deterministic_algorithms_enabled
+
+
 def export(x: torch.Tensor) -> Any:
     _refuse_sparse(x)
-    if not (x.is_cpu or x.is_cuda):
-        raise ValueError(
-            f"The tensor is on {x.device}; expected the CPU or CUDA. Move it with .cpu() first."
-        )
+    refuse_other_devices(device(x))
     # torch's export drops a lazy negation without a word.
     x = x.detach().resolve_conj().resolve_neg()
-    if not x.is_contiguous() or x.data_ptr() % (ALIGNMENT if x.is_cpu else CUDA_ALIGNMENT):
-        x = x.clone(memory_format=torch.contiguous_format)
+    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+        x = compact(x)
     # Axes of length 1 may carry any stride, and not every consumer overlooks that.
     return _Producer(x.view(-1).view(x.shape))
 

@@ -1,0 +1,27 @@
+"""Paddle's current CUDA stream."""
+
+import paddle
+
+from interop._adapters.paddle._tensors import card_of
+from interop._streams import NO_STREAM, Event, Stream
+
+
+class _CudaStream(Stream):
+    def __init__(self, card: int) -> None:
+        self._place = paddle.CUDAPlace(card)
+        self._stream = paddle.device.current_stream(self._place)
+        # DLPack calls the default stream 1.
+        self.handle = self._stream.stream_base.raw_stream or 1
+
+    def precede(self, other: int | None) -> None:
+        if other is None:
+            self._stream.synchronize()
+        else:
+            paddle.device.get_stream_from_external(other, self._place).wait_event(self.record())
+
+    def record(self) -> Event:
+        return self._stream.record_event(paddle.device.Event(self._place))
+
+
+def stream(device: str) -> Stream:
+    return NO_STREAM if device == "cpu" else _CudaStream(card_of(device))

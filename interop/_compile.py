@@ -1,0 +1,97 @@
+"""Compiles a kernel ahead of time for one device, apart from all of a caller's JAX settings."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from interop import _runtime
+from interop._memory import KNOWN, WIDE, unsupported_dtype
+from interop._op import Kernel
+
+MOST_PROGRAMS = 256
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Turns an allocator's failure into a `MemoryError`."""
+    if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+        raise MemoryError(
+            f"xops ran out of memory ({error}). Use a smaller batch, or call xops.clear_cache()."
+        ) from error
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A caller's strict modes are meant for the caller's own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@contextlib.contextmanager
+def apart_from_caller(x64: bool) -> Iterator[None]:
+    """Outside any trace, and compiled even while a caller debugs with `jax.disable_jit`."""
+    with jax.core.eval_context(), jax.enable_x64(x64), jax.disable_jit(False):
+        yield
+
+
+def nbytes(spec: Any) -> int:
+    return int(math.prod(spec.shape) * spec.dtype.itemsize)
+
+
+class Program:
+    """`fn`, traced for one signature. Once compiled it runs at once, also inside a JAX trace."""
+
+    def __init__(self, fn: Kernel, specs: Sequence[Any], x64: bool) -> None:
+        self.inputs = [spec for spec in specs if spec is not None]
+        for spec in self.inputs:
+            if spec.dtype not in KNOWN:
+                raise unsupported_dtype(spec.dtype)
+        self._body, self._specs, self._x64 = jax.jit(fn, inline=True), list(specs), x64
+        with self._settings():
+            self.outputs = list(self._body.eval_shape(*specs))
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        with apart_from_caller(self._x64), jax.set_mesh(None), usual_promotion():
+            yield
+
+    def build(self, device: Any, donated: Sequence[Any], options: dict[str, Any]) -> Any:
+        """XLA's executable. It takes the inputs, then memory to write each of `donated` into."""
+        count, sharding = len(self._specs), jax.sharding.make_single_device_sharding(device)
+        spares = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in donated]
+
+        def xops_kernel(*arrays: Any) -> Any:
+            return self._body(*arrays[:count])
+
+        with self._settings():
+            lowered = jax.jit(
+                xops_kernel,
+                in_shardings=sharding,
+                out_shardings=sharding,
+                donate_argnums=range(count, count + len(spares)),
+                keep_unused=bool(spares),
+            ).lower(*self._specs, *spares)
+            try:
+                return lowered.compile(options)
+            except RuntimeError as error:
+                # XLA's options come and go with its versions.
+                if "compile option" not in str(error):
+                    raise
+            return lowered.compile()
+
+    def compile(self, device: Any, donated: Sequence[Any], options: dict[str, Any]) -> None:
+        self._executable = self.build(device, donated, options)
+        self._is_wide = any(spec.dtype in WIDE for spec in (*self.inputs, *donated))
+
+    def launch(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+        if _runtime.forked:
+            _runtime.refuse_if_forked()
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            with apart_from_caller(x64=True):
+                return self._executable(*arrays)
+        if self._is_wide:
+            with jax.enable_x64(True):
+                return self._executable(*arrays)
+        return self._executable(*arrays)

@@ -1,0 +1,195 @@
+"""Compiles the public ops for an H100, with no GPU, and exits with 1 if one is over its budget.
+
+It counts, and times nothing. `python scripts/run.py gpu_compile` installs what it needs.
+"""
+
+import dataclasses
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+os.environ.update(JAX_PLATFORMS="cpu", XOPS_PATH="device")
+
+import harness  # noqa: F401  Puts the checkout on the path.
+import jax
+import numpy as np
+from absl import flags
+from harness import cli, h100
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import xops
+from interop._adapters import numpy as numpy_adapter
+from interop._derivatives import VJP, vjp_arguments
+from interop._extend import aligned_empty, apply
+from interop._operands import DeviceProgram
+from xops._durations.expand import EXPAND, ExpandArgs
+
+ONLY = flags.DEFINE_string("only", "", "Compile only the cases with this text in their names.")
+JSON = flags.DEFINE_string("json", None, "A file to write the table to.")
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+
+
+class Case(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    inputs: tuple[np.ndarray, ...]
+    launches: int
+    waits: int
+    megabytes: float
+    deterministic: bool = False
+
+
+def _filled(value: float, *shape: int, dtype: str = "float32") -> np.ndarray:
+    array = aligned_empty(shape, np.dtype(dtype))
+    array[...] = value
+    return array
+
+
+def _gradient(frames: Any, x: Any, durations: Any, axis: int = 1) -> Any:
+    """What a framework's backward pass runs."""
+    length = frames.shape[axis]
+    if isinstance(frames, jax.Array):
+        return jax.vjp(lambda x: xops.expand(x, durations, max_len=length), x)[1](frames)
+    args = ExpandArgs(x, durations, None, axis, 0, False, True)
+    return apply(VJP, vjp_arguments(EXPAND, args, [0], [frames]))
+
+
+def _cases() -> Iterator[Case]:
+    x, d = _filled(0, 32, 128, 384), _filled(12, 32, 128, dtype="int32")
+    frames, logits = _filled(0, 32, 1536, 384), _filled(-1, 128, 131072)
+
+    def expand(x: Any, d: Any) -> Any:
+        return xops.expand(x, d, max_len=1536, check=False)
+
+    def draw(**options: Any) -> Callable[[Any], Any]:
+        return lambda logits: xops.categorical(logits=logits, seed=1, **options)
+
+    def gaussian(x: Any, d: Any) -> Any:
+        return xops.gaussian_expand(x, d, max_len=1536)
+
+    yield Case("jit: expand", expand, (x, d), 7, 0, 2)
+    yield Case("jit: its gradient", _gradient, (frames, x, d), 8, 0, 40)
+    yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 99, 0, 40, True)
+    yield Case("jit: pool", xops.pool_by_duration, (frames, d), 99, 0, 8)
+    yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 99, 0, 40, True)
+    yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 99, 0, 2)
+    yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 99, 0, 1)
+    yield Case("jit: gaussian", gaussian, (x, d), 99, 0, 200)
+    yield Case("jit: categorical", draw(), (logits,), 11, 1, 80)
+    yield Case("jit: top-k and top-p", draw(top_k=50, top_p=0.9), (logits,), 33, 3, 80)
+    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 14, 3, 80)
+
+    # Sizes that fill no bucket.
+    x, d, frames = x[:31, :125].copy(), d[:31, :125].copy(), _filled(0, 31, 1500, 384)
+    x, d = _filled(0, *x.shape), _filled(12, *d.shape, dtype="int64")
+    across, frames_across = _filled(0, 31, 384, 125), _filled(0, 31, 384, 1500)
+    yield Case("eager: expand", xops.expand, (x, d), 99, 0, 2)
+    yield Case("eager: expand, unchecked", expand, (x, d), 99, 0, 2)
+    yield Case("eager: its gradient", _gradient, (frames, x, d), 99, 0, 2)
+    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 99, 0, 40, True)
+    yield Case(
+        "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 99, 0, 2
+    )
+    yield Case(
+        "eager: gradient (B, C, T)",
+        functools.partial(_gradient, axis=2),
+        (frames_across, across, d),
+        99,
+        0,
+        2,
+    )
+    yield Case("eager: pool", xops.pool_by_duration, (frames, d), 99, 0, 8)
+    yield Case("eager: alignment", xops.alignment, (d,), 99, 0, 2)
+    yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 99, 0, 1)
+    yield Case("eager: gaussian", gaussian, (x, d), 999, 0, 40)
+    yield Case("eager: categorical", draw(), (logits,), 99, 1, 80)
+    yield Case(
+        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 99, 3, 80
+    )
+    yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 99, 0, 1)
+    sliced = ([0, 1], [1, None], [None, None], [2, -3])
+    yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 99, 0, 1)
+    yield Case(
+        "eager: slice, transposed", lambda x: xops.strided_slice(x.T, *sliced), (x,), 99, 0, 1
+    )
+    yield Case(
+        "eager: as_strided, transposed",
+        lambda x: xops.as_strided(x.T, (999, 8), (4, 1)),
+        (x,),
+        99,
+        0,
+        1,
+    )
+
+
+def _compile(case: Case, device: Any) -> Any:
+    """The case's one program: as a caller's jit holds it, or as the device path makes it."""
+    if case.name.startswith("jit"):
+        sharding = jax.sharding.make_single_device_sharding(device)
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in case.inputs]
+        with mock.patch.dict(os.environ, XLA_FLAGS=_DETERMINISTIC * case.deterministic):
+            return jax.jit(lambda *inputs: case.fn(*inputs)).lower(*specs).compile()
+    with (
+        mock.patch.object(numpy_adapter, "is_deterministic", lambda: case.deterministic),
+        mock.patch.object(
+            DeviceProgram, "launch", autospec=True, side_effect=DeviceProgram.launch
+        ) as launch,
+    ):
+        case.fn(*case.inputs)
+    ((program, _),) = (call.args for call in launch.call_args_list)
+    return program.build(device, program.donated, program.options)
+
+
+def _excess(case: Case, counts: h100.Counts) -> list[str]:
+    limits = {
+        "launches": case.launches,
+        "waits": case.waits,
+        "temporary_megabytes": case.megabytes,
+        "callbacks": 0,
+        "atomics": 0 if case.deterministic else counts.atomics,
+    }
+    return [name for name, limit in limits.items() if getattr(counts, name) > limit]
+
+
+def main() -> int:
+    cli.check_output("json", JSON.value)
+    remedy = "Run `python scripts/run.py gpu_compile`, which installs it."
+    if shutil.which("ptxas") is None:
+        cli.fail(f"ptxas is not on PATH. {remedy}")
+    try:
+        device = h100.device()
+    except (RuntimeError, NotImplementedError) as error:
+        cli.fail(f"JAX's CUDA plugin is missing ({str(error)[:60]}). {remedy}")
+    jax.devices()
+    cases = [case for case in _cases() if ONLY.value in case.name]
+    if not cases:
+        cli.fail(f"--only is {ONLY.value!r}; expected a part of a case's name, such as 'expand'.")
+    title = f"Compiled for an H100 by JAX {jax.__version__}, as count / budget"
+    columns = ("case", "launches", "waits", "temporary MB", "atomics", "")
+    table, rows = Table(*columns, title=title, box=box.SIMPLE_HEAD), []
+    for case in cases:
+        counts = h100.count(_compile(case, device))
+        over = _excess(case, counts)
+        rows.append({"name": case.name, **dataclasses.asdict(counts), "over": over})
+        table.add_row(
+            case.name,
+            f"{counts.launches} / {case.launches}",
+            f"{counts.waits} / {case.waits}",
+            f"{counts.temporary_megabytes:.1f} / {case.megabytes}",
+            str(counts.atomics),
+            f"[red]over: {', '.join(over)}" if over else "[green]ok",
+        )
+    Console().print(table)
+    if JSON.value:
+        cli.write_json(JSON.value, {"jax": jax.__version__, "rows": rows})
+    return int(any(row["over"] for row in rows))
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,209 @@
+"""Ragged batches share programs on every path, and come out right whatever bucket they fall in."""
+
+import numpy as np
+import pytest
+from harness import native
+from harness.machine import compiles
+from harness.native import BFLOAT16
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_close, assert_same, gradients, layouts, numeric_gradient, tensor
+
+import xops
+from interop import _op, _operands
+from xops import _buckets, reference
+from xops._durations import bucket_kernels, gaussian
+
+
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    for op in list(_op._PUBLISHED.values()):
+        monkeypatch.setitem(vars(op), "cpu", None)
+
+
+def ragged(count, channels=64):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        d = rng.integers(0, 12, (rng.integers(12, 17), rng.integers(20, 201)))
+        yield rng.integers(-9, 9, (*d.shape, channels)).astype("f4"), d
+
+
+def there_and_back(name, x, d):
+    frames = xops.expand(tensor(name, x), tensor(name, d))
+    assert_same(native.values(frames)[3, : d[3].sum()], x[3].repeat(d[3], 0))
+    (back,) = native.pull_back(
+        name, lambda x: xops.expand(x, tensor(name, d)), [tensor(name, x)], frames
+    )
+    assert_close(back, x * d[..., None], 0)
+
+
+def channels_first(name, x, d):
+    frames = xops.expand(tensor(name, x.mT), tensor(name, d), axis=-1)
+    assert_same(native.values(frames)[-1, :, : d[-1].sum()], x[-1].T.repeat(d[-1], 1))
+
+
+def pooling(name, x, d):
+    frames = np.zeros((len(d), d.sum(1).max(), x.shape[2]), "f4")
+    frames[-1, : d[-1].sum()] = x[-1].repeat(d[-1], 0)
+    means = xops.pool_by_duration(tensor(name, frames), tensor(name, d))
+    assert_close(native.values(means)[-1], x[-1] * (d[-1, :, None] > 0), 1e-6)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(
+    ("job", "most"), [(there_and_back, 60), (channels_first, 40), (pooling, 40)]
+)
+def test_300_ragged_batches_on_the_device_path(device_path, job, most):
+    xops.clear_cache()
+    with compiles() as seen:
+        for x, d in ragged(300):
+            job("torch", x, d)
+    assert 0 < len(seen) <= most
+
+
+def with_gradient(fn):
+    def job(name, x, d):
+        given, durations = tensor(name, x), tensor(name, d)
+        result = fn(given, durations)
+        # An eager gradient in JAX is a trace, whose shapes are the caller's.
+        if name not in ("numpy", "jax"):
+            native.pull_back(name, lambda x: fn(x, durations), [given], result)
+
+    return job
+
+
+FAMILY = {
+    "expand": with_gradient(xops.expand),
+    "unchecked": with_gradient(lambda x, d: xops.expand(x, d, max_len=3 * d.shape[1], check=False)),
+    "pool": with_gradient(lambda x, d: xops.pool_by_duration(x, d, ignore=0)),
+    "gaussian": with_gradient(lambda x, d: xops.gaussian_expand(x, d)),
+    "(B, C, T)": lambda name, x, d: with_gradient(lambda x, d: xops.expand(x, d, axis=-1))(
+        name, x.mT, d
+    ),
+    "(B, C, L)": lambda name, x, d: with_gradient(
+        lambda x, d: xops.pool_by_duration(x, d, axis=-1)
+    )(name, x.mT, d),
+    "alignment": lambda name, x, d: xops.alignment(tensor(name, d)),
+    "scale": lambda name, x, d: xops.scale_durations(tensor(name, d), 1.3),
+    "cumulative": lambda name, x, d: xops.scale_durations(
+        tensor(name, d), tensor(name, x[:, 0, 0] ** 2), rounding="cumulative"
+    ),
+}
+
+
+@pytest.mark.parametrize("op", FAMILY)
+def test_new_shapes_in_one_bucket_compile_nothing(frameworks, path, no_shortcuts, op):
+    def batch(tokens):
+        d = np.full((7, tokens), 3, "i4")
+        return np.ones((7, tokens, 16), "f4"), d
+
+    for name in frameworks:
+        if name == "numpy" and path != "cpu":
+            continue  # Its arrays' addresses fall anywhere in a line, which takes further programs.
+        FAMILY[op](name, *batch(100))
+        with compiles() as seen:
+            for tokens in (101, 103, 104) if op == "alignment" else (101, 104, 107):
+                FAMILY[op](name, *batch(tokens))
+        assert not seen, name
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**32))
+def test_random_batches_there_and_back_with_no_shortcut(frameworks, path, no_shortcuts, seed):
+    rng = np.random.default_rng(seed)
+    batch, tokens = tuple(rng.integers(1, 4, rng.integers(3))), int(rng.integers(1, 30))
+    before, after = (tuple(rng.choice([1, 3, 16], rng.integers(2))) for _ in range(2))
+    axis, name = len(batch + before), str(rng.choice(frameworks))
+    x = rng.integers(-3, 4, (*batch, *before, tokens, *after)).astype(rng.choice(["f4", "f2"]))
+    d = rng.integers(0, rng.choice([2, 6, 40]), (*batch, tokens))
+    options = {"axis": axis, "max_len": int(rng.integers(1, 99)), "check": bool(seed % 2)}
+    frames, durations = reference.expand(x, d, pad_value=7, **options), tensor(name, d)
+    assert_same(xops.expand(tensor(name, x), durations, pad_value=7, **options), frames)
+    del options["max_len"]
+    options |= {"reduce": str(rng.choice(["mean", "sum"])), "ignore": rng.choice([None, 0])}
+    pooled = xops.pool_by_duration(tensor(name, frames), durations, **options)
+    assert_close(pooled, reference.pool_by_duration(frames, d, **options), 1e-6)
+
+
+def test_the_other_ops_with_no_shortcut(no_shortcuts, monkeypatch):
+    monkeypatch.setattr(gaussian, "LARGE", 0)
+    x, d = next(ragged(1, 3))
+    assert_same(xops.alignment(d), reference.alignment(d))
+    assert_close(xops.gaussian_expand(x, d), reference.gaussian_expand(x, d), 1e-3)
+    assert_same(xops.categorical(logits=x, temperature=0, seed=0), x.argmax(-1))
+    x[5, 7, 1] = np.nan
+    with pytest.raises(ValueError, match="Row 5, 7 of logits holds NaN"):
+        xops.categorical(logits=x, temperature=0, seed=0)
+
+
+@pytest.mark.parametrize("batch", [(), (5,), (2, 3)])
+def test_a_large_gaussian_result_is_made_in_parts(frameworks, path, monkeypatch, batch):
+    monkeypatch.setattr(gaussian, "LARGE", 0)
+    rng = np.random.default_rng(0)
+    x, durations = rng.normal(size=(*batch, 9, 2, 3)), rng.random((*batch, 9)) * 8
+    for max_len in (None, 7):
+        options = {"max_len": max_len, "mask": rng.random((*batch, 9)) < 0.8}
+        got = xops.gaussian_expand(tensor(frameworks[-1], x), durations, **options)
+        assert_close(got, reference.gaussian_expand(x, durations, **options), 1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["f4", BFLOAT16], ids=str)
+def test_every_layout_of_frames_and_durations(mutable, path, dtype):
+    frames = np.arange(105).reshape(3, 7, 5).astype(dtype)
+    d = np.arange(105).reshape(3, 7, 5) % 3
+    for data, durations in zip(*(layouts(mutable, a).values() for a in (frames, d)), strict=False):
+        got = xops.pool_by_duration(data, durations, reduce="sum", check=False)
+        assert_close(got, reference.pool_by_duration(frames, d, reduce="sum"), 0)
+
+
+def test_the_gradient_of_a_pad_value_beside_that_of_the_encodings(differentiable, path):
+    x, d = np.ones((3, 2, 5), "f4"), np.arange(15).reshape(3, 5) % 3
+    cotangent = np.random.default_rng(0).integers(-9, 9, (3, 2, 5)).astype("f4")
+
+    def padded(module, x, pad):
+        return module.expand(x, d, axis=-1, max_len=5, pad_value=pad)
+
+    got = gradients(differentiable, lambda *a: padded(xops, *a), [x, np.float32(2)], cotangent)
+    assert_close(got[0], numeric_gradient(lambda x: padded(reference, x, 2), x, cotangent))
+    assert_close(got[1], (padded(reference, x * 0, 1) * cotangent).sum(), 0)
+
+
+@pytest.mark.parametrize("by", [1, 3, 7, 41, 1437, 65537, 2**20 - 3])
+def test_division_by_floats_is_exact_below_its_limit(by):
+    import jax
+
+    x = np.arange(bucket_kernels.MOST_DIVIDED, dtype="i4")
+    np.testing.assert_array_equal(jax.jit(bucket_kernels._divide)(x, np.int32(by)), divmod(x, by))
+
+
+@pytest.mark.host_only
+def test_no_large_bucket_is_an_eighth_over():
+    for rows in np.geomspace(2**14, 2**28, 999).astype(int).tolist():
+        assert rows <= _buckets.result_bucket(rows, 1024, _buckets.OCTAVES, 64) <= 1.125 * rows
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, d: xops.expand(x, d, max_len=513),
+        lambda x, d: xops.expand(x.mT, d, max_len=513, axis=-1),
+        lambda x, d: xops.alignment(d, max_len=2049),
+        lambda x, d: xops.gaussian_expand(x, d, max_len=513),
+    ],
+    ids=["expand", "(B, C, T)", "alignment", "gaussian"],
+)
+def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
+    import jax
+
+    def peak(compiled):
+        memory = compiled.memory_analysis()
+        return memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+    x, d = np.ones((33, 65, 256), "f4"), np.full((33, 65), 7, "i4")
+    launched, launch = [], _operands.DeviceProgram.launch
+    monkeypatch.setattr(
+        _operands.DeviceProgram, "launch", lambda p, a: launched.append(p) or launch(p, a)
+    )
+    assert op(x, d).nbytes >= 16 << 20
+    assert peak(launched[0]._executable) <= 1.3 * peak(jax.jit(op).lower(x, d).compile())
