@@ -44,6 +44,7 @@ class Program:
     """`fn`, traced for one signature. Once compiled it runs at once, also inside a JAX trace."""
 
     def __init__(self, fn: Kernel, specs: Sequence[Any], x64: bool) -> None:
+        _runtime.refuse_if_forked()
         self.inputs = [spec for spec in specs if spec is not None]
         for spec in self.inputs:
             if spec.dtype not in KNOWN:

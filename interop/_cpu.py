@@ -1,6 +1,6 @@
 """The CPU's own path: NumPy views in, and writable NumPy arrays over XLA's results out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,9 @@ from interop import _pool, _private_jax, _runtime
 from interop._cache import bounded
 from interop._compile import MOST_PROGRAMS, Program, nbytes, raise_if_out_of_memory
 from interop._frameworks import PLAIN, Adapter
-from interop._memory import aligned_empty, array_at, shareable
+from interop._memory import aligned_copy, aligned_empty, array_at, shareable
 from interop._op import Call, Kernel, Op, Tensor, Tuning
-from interop._trees import fetch
+from interop._trees import fetch, first_jax_array
 
 # From about here malloc gives memory back to the system, and a fresh result faults it in again:
 # 180 us against 60 for 1.5 MB.
@@ -81,10 +81,22 @@ class _CpuProgram(Program):
 program = bounded(MOST_PROGRAMS)(_CpuProgram)
 
 
-def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
+def _program_for(call: Call, x64: bool) -> _CpuProgram:
     signature = tuple([None if a is None else (a.shape, a.dtype) for a in call.arrays])
-    compiled = program(call.kernel, call.static, signature, x64, call.tuning)
-    results = compiled(call.arrays, call.results)
+    return program(call.kernel, call.static, signature, x64, call.tuning)
+
+
+def prepare_on_cpu(call: Call) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """`call` as a function of its first array, which may be a `Spec` here."""
+    compiled, results = _program_for(call, x64=True), call.results
+    sharding = jax.sharding.make_single_device_sharding(_private_jax.host_device())
+    # As a NumPy array, each would cost a call 5 us.
+    rest = [_private_jax.put(aligned_copy(array), sharding, True) for array in call.arrays[1:]]
+    return lambda first: compiled((first, *rest), results)
+
+
+def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
+    results = _program_for(call, x64)(call.arrays, call.results)
     if call.check is not None:
         call.check(results.pop())
     return results
@@ -97,9 +109,9 @@ def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequenc
         results = run_on_cpu((op.eager and op.eager(args)) or op.plan(args), op.x64)
     if backend.NAME != "jax":
         return list(map(backend.from_host, results))
-    data = next(value for value in values if isinstance(value, jax.Array))
-    narrowed = () if jax.enable_x64.value else op.indices
-    return [
-        _private_jax.put(r.astype(np.int32) if i in narrowed else r, data.sharding, data.committed)
-        for i, r in enumerate(results)
-    ]
+    data, arrays = first_jax_array(values), list(results)
+    for i, array in enumerate(results):
+        if i in op.indices and not jax.enable_x64.value:
+            array = array.astype(np.int32)
+        arrays[i] = _private_jax.put(array, data.sharding, data.committed)
+    return arrays

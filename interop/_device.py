@@ -17,6 +17,7 @@ from interop._frameworks import Adapter, adapter_of_type, two_accelerators
 from interop._op import Buffer, Call, Op, Shape, Tensor
 from interop._operands import Place, lay_out, place_of, program
 from interop._streams import Stream
+from interop._trees import first_jax_array
 
 Result = tuple[Shape, np.dtype]
 
@@ -24,8 +25,7 @@ Result = tuple[Shape, np.dtype]
 def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
     # JAX's own arrays need no ordering and no copy: XLA's stream and allocator are theirs.
     if backend.NAME == "jax":
-        data = next(value for value in values if isinstance(value, jax.Array))
-        place, streams = place_of(*data.sharding.device_set), {}
+        place, streams = place_of(*first_jax_array(values).sharding.device_set), {}
     else:
         place, streams = place_of(device), {backend: backend.stream(device)}
     given = list(values)

@@ -2,15 +2,17 @@
 
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
-from interop._cpu import run_on_cpu
+from interop._cpu import prepare_on_cpu, run_on_cpu
 from interop._derivatives import pull_back
 from interop._dispatch import apply, fresh_key, is_recorded
 from interop._frameworks import NOT_CONTIGUOUS, Adapter, adapter_of
 from interop._memory import (
     ALIGNMENT,
     KNOWN,
+    address_of,
     aligned_copy,
     aligned_empty,
+    array_at,
     extent,
     is_float,
     is_inexact,
@@ -38,9 +40,11 @@ __all__ = [
     "Tensor",
     "Tuning",
     "adapter_of",
+    "address_of",
     "aligned_copy",
     "aligned_empty",
     "apply",
+    "array_at",
     "bounded",
     "clear_cache",
     "dtype_name",
@@ -58,6 +62,7 @@ __all__ = [
     "memory_at",
     "memory_beside",
     "placement",
+    "prepare_on_cpu",
     "publish",
     "pull_back",
     "read_copy",

@@ -15,9 +15,9 @@ from interop._compile import (
     raise_if_out_of_memory,
     usual_promotion,
 )
-from interop._frameworks import Adapter, adapter_of, two_accelerators
+from interop._frameworks import SCALARS, Adapter, adapter_of, two_accelerators
 from interop._op import Call, Kernel, Op
-from interop._trees import fetch, is_traced, snapshot
+from interop._trees import fetch, first_jax_array, is_traced, snapshot
 
 
 def _on_mesh(
@@ -114,15 +114,12 @@ def _beside(value: Any, backend: Adapter, data: jax.Array) -> Any:
 
 def device_outside_jit(op: Op, values: Sequence[Any]) -> str | None:
     """The one CPU or GPU of a call on JAX arrays, or None if the call must take this path."""
-    data = None
     for value in values:
-        if isinstance(value, jax.core.Tracer) or (
-            type(value) in (list, tuple) and is_traced(value)
-        ):
+        if type(value) in SCALARS:
+            continue
+        if is_traced(value) if type(value) in (list, tuple) else isinstance(value, jax.core.Tracer):
             return None
-        if data is None and isinstance(value, jax.Array):
-            data = value
-    device = None if op.inline or data is None else _runtime.device_name(data)
+    device = None if op.inline else _runtime.device_name(first_jax_array(values))
     return device if device and device.startswith(("cpu", "cuda")) else None
 
 
@@ -133,7 +130,7 @@ def run(backend: Adapter, device: None, op: Op, values: Sequence[Any]) -> Sequen
     elif traced:
         values = list(map(_traced_value, values))
     else:
-        data = next(value for value in values if isinstance(value, jax.Array))
+        data = first_jax_array(values)
         values = [_beside(value, backend, data) for value in values]
     call = op.plan(op.arguments(*values))
     # Like any jitted function, an inline op keeps to the caller's mode, unless that would narrow.

@@ -1,6 +1,5 @@
 """Every use of JAX's private interface. Each has a public fallback, taken if the call breaks."""
 
-import contextlib
 import functools
 import types
 from collections.abc import Callable
@@ -60,7 +59,9 @@ def _chosen_put() -> Callable[[np.ndarray, Any, bool], jax.Array]:
 
 def put(array: np.ndarray, sharding: Any, committed: bool) -> jax.Array:
     """`jax.device_put` in 9 us against 75. On the CPU it shares aligned memory."""
-    with jax.enable_x64(True) if array.dtype in WIDE else contextlib.nullcontext():
+    if array.dtype not in WIDE:
+        return _chosen_put()(array, sharding, committed)
+    with jax.enable_x64(True):
         return _chosen_put()(array, sharding, committed)
 
 

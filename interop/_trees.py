@@ -2,7 +2,7 @@
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,14 @@ def tensors(tree: Any) -> list[Tensor]:
 def is_key(x: Any) -> bool:
     """Whether `x` is a typed JAX key, whose words must be unwrapped before they can cross."""
     return isinstance(x, jax.Array) and not isinstance(x.dtype, np.dtype)
+
+
+def first_jax_array(values: Sequence[Any]) -> Any:
+    """The array that places a call on JAX arrays: the data, unless that is NumPy's."""
+    for value in values:
+        if isinstance(value, jax.Array):
+            return value
+    return None
 
 
 def is_traced(tree: Any) -> bool:

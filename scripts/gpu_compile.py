@@ -43,6 +43,7 @@ class Case(NamedTuple):
     waits: int
     megabytes: float
     deterministic: bool = False
+    """Whether to compile in deterministic mode, in which no float may be added with atomics."""
 
 
 def _filled(value: float, *shape: int, dtype: str = "float32") -> np.ndarray:
@@ -75,56 +76,57 @@ def _cases() -> Iterator[Case]:
 
     yield Case("jit: expand", expand, (x, d), 7, 0, 2)
     yield Case("jit: its gradient", _gradient, (frames, x, d), 8, 0, 40)
-    yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 99, 0, 40, True)
-    yield Case("jit: pool", xops.pool_by_duration, (frames, d), 99, 0, 8)
-    yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 99, 0, 40, True)
-    yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 99, 0, 2)
-    yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 99, 0, 1)
-    yield Case("jit: gaussian", gaussian, (x, d), 99, 0, 200)
-    yield Case("jit: categorical", draw(), (logits,), 11, 1, 80)
-    yield Case("jit: top-k and top-p", draw(top_k=50, top_p=0.9), (logits,), 33, 3, 80)
-    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 14, 3, 80)
+    yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 16, 0, 24, True)
+    yield Case("jit: pool", xops.pool_by_duration, (frames, d), 10, 0, 2)
+    yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 16, 0, 24, True)
+    yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 7, 0, 2)
+    yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 1, 0, 2)
+    yield Case("jit: gaussian", gaussian, (x, d), 9, 0, 40)
+    yield Case("jit: categorical", draw(), (logits,), 13, 1, 12)
+    yield Case("jit: top-k and top-p", draw(top_k=50, top_p=0.9), (logits,), 38, 3, 12, True)
+    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 17, 3, 2)
 
     # Sizes that fill no bucket.
-    x, d, frames = x[:31, :125].copy(), d[:31, :125].copy(), _filled(0, 31, 1500, 384)
-    x, d = _filled(0, *x.shape), _filled(12, *d.shape, dtype="int64")
+    x, d = _filled(0, 31, 125, 384), _filled(12, 31, 125, dtype="int64")
+    frames = _filled(0, 31, 1500, 384)
     across, frames_across = _filled(0, 31, 384, 125), _filled(0, 31, 384, 1500)
-    yield Case("eager: expand", xops.expand, (x, d), 99, 0, 2)
-    yield Case("eager: expand, unchecked", expand, (x, d), 99, 0, 2)
-    yield Case("eager: its gradient", _gradient, (frames, x, d), 99, 0, 2)
-    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 99, 0, 40, True)
+    yield Case("eager: expand", xops.expand, (x, d), 12, 0, 2)
+    yield Case("eager: expand, unchecked", expand, (x, d), 13, 0, 2)
+    yield Case("eager: its gradient", _gradient, (frames, x, d), 14, 0, 2)
+    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 25, 0, 24, True)
     yield Case(
-        "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 99, 0, 2
+        "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 12, 0, 2
     )
     yield Case(
         "eager: gradient (B, C, T)",
         functools.partial(_gradient, axis=2),
         (frames_across, across, d),
-        99,
+        18,
         0,
         2,
     )
-    yield Case("eager: pool", xops.pool_by_duration, (frames, d), 99, 0, 8)
-    yield Case("eager: alignment", xops.alignment, (d,), 99, 0, 2)
-    yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 99, 0, 1)
-    yield Case("eager: gaussian", gaussian, (x, d), 999, 0, 40)
-    yield Case("eager: categorical", draw(), (logits,), 99, 1, 80)
+    yield Case("eager: pool", xops.pool_by_duration, (frames, d), 15, 0, 2)
+    yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 25, 0, 24, True)
+    yield Case("eager: alignment", xops.alignment, (d,), 11, 0, 2, True)
+    yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
+    yield Case("eager: gaussian", gaussian, (x, d), 60, 0, 24)
+    yield Case("eager: categorical", draw(), (logits,), 16, 1, 12)
     yield Case(
-        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 99, 3, 80
+        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 25, 1, 2
     )
-    yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 99, 0, 1)
+    yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
-    yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 99, 0, 1)
+    yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 1, 0, 2)
     yield Case(
-        "eager: slice, transposed", lambda x: xops.strided_slice(x.T, *sliced), (x,), 99, 0, 1
+        "eager: slice, transposed", lambda x: xops.strided_slice(x.T, *sliced), (x,), 2, 0, 2
     )
     yield Case(
         "eager: as_strided, transposed",
         lambda x: xops.as_strided(x.T, (999, 8), (4, 1)),
         (x,),
-        99,
-        0,
         1,
+        0,
+        2,
     )
 
 
@@ -166,7 +168,6 @@ def main() -> int:
         device = h100.device()
     except (RuntimeError, NotImplementedError) as error:
         cli.fail(f"JAX's CUDA plugin is missing ({str(error)[:60]}). {remedy}")
-    jax.devices()
     cases = [case for case in _cases() if ONLY.value in case.name]
     if not cases:
         cli.fail(f"--only is {ONLY.value!r}; expected a part of a case's name, such as 'expand'.")

@@ -71,7 +71,10 @@ def test_kernels_import_nothing_from_interop():
     }
     assert {"xops._durations.kernels", "xops._sampling.sample", "xops._slicing.kernels"} <= kernels
     for name in kernels:
-        assert {m for m in IMPORTS[name] if m in FILES} <= kernels | {"xops._u64", "xops._sampling.random"}, name
+        assert {m for m in IMPORTS[name] if m in FILES} <= kernels | {
+            "xops._u64",
+            "xops._sampling.random",
+        }, name
 
 
 def test_interop_knows_no_op_and_each_framework_has_one_adapter():

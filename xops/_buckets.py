@@ -113,7 +113,7 @@ def padded(
     """`call` on arrays that are padded with zeros to `axes`, for kernels that need whole axes.
 
     Each of `results` gives the true shape, the dtype, and how many leading axes the kernel returns
-    padded.
+    padded. With none, the results stay padded.
     """
     sizes: list[int] = []
     operands: list[Any] = []
@@ -142,7 +142,7 @@ def padded(
     return Call(
         wrap(call.kernel),
         (np.array(sizes, np.int32), *operands),
-        results=[result[:2] for result in results],
+        results=[result[:2] for result in results] or None,
         check=call.check,
         deterministic=wrap(call.deterministic) if call.deterministic else None,
     )

@@ -27,7 +27,7 @@ FLOAT32 = np.dtype(np.float32)
 _ARRAYS: tuple[Any, ...] = (np.ndarray, Buffer, Spec, jax.Array)
 _STAND_INS = (Spec, jax.core.Tracer)
 # Reading the memory limits costs 100 us, and any machine that can import JAX has this much.
-_SURELY_FITS = 1 << 28
+SURELY_FITS = 1 << 28
 
 
 def is_concrete(x: Array) -> bool:
@@ -152,12 +152,12 @@ def refuse_oversize(shape: Sequence[Any], itemsize: int, beside: Array, remedy: 
         if type(size) is not int:
             return
         nbytes *= size
-    if 0 < nbytes <= _SURELY_FITS:
+    if 0 < nbytes <= SURELY_FITS:
         return
     # NumPy and XLA multiply the other sizes of an empty array too.
     if math.prod(size or 1 for size in shape) * itemsize >= 1 << 63:
         raise ValueError(f"A result of shape {tuple(shape)} is too large to index. {remedy}")
-    memory = memory_beside(beside) if nbytes > _SURELY_FITS else None
+    memory = memory_beside(beside) if nbytes > SURELY_FITS else None
     if memory is not None and nbytes > memory:
         raise MemoryError(
             f"A result of shape {tuple(shape)} needs {nbytes / 2**30:,.1f} GiB, and the device "

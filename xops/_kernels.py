@@ -24,6 +24,13 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.float32) if is_narrow_float(x.dtype) else x
 
 
+def put(table: Array, rows: Int[Array, "*shape"], values: Any, real: Array) -> Array:
+    """`table` with `values` in those of `rows` that are `real`, which must be distinct."""
+    # With every index distinct, even those that are dropped, a GPU needs no atomics.
+    outside = len(table) + jnp.arange(rows.size, dtype=rows.dtype).reshape(rows.shape)
+    return table.at[jnp.where(real, rows, outside)].set(values, mode="drop", unique_indices=True)
+
+
 def over_batch(fn: Callable[..., Any], axes: int) -> Callable[..., Any]:
     """`fn` mapped over leading axes. Unlike flattening them, this keeps their sharding."""
     for _ in range(axes):

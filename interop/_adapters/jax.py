@@ -75,7 +75,7 @@ def compact(x: jax.Array) -> jax.Array:
 def to_host(x: jax.Array) -> np.ndarray:
     """Every process that holds a part of `x` must call this."""
     _refuse_tracer(x)
-    if not (x.is_fully_addressable or x.is_fully_replicated):
+    if not (x.sharding.is_fully_addressable or x.is_fully_replicated):
         from jax.experimental.multihost_utils import process_allgather
 
         return process_allgather(x, tiled=True)

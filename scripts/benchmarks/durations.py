@@ -22,11 +22,13 @@ def _case(
     call: Callable[..., Any],
     forms: Mapping[str, Mapping[str, Form]],
     tolerance: float,
+    channels_first: bool = False,
 ) -> Iterator[Case]:
     shape = settings.shape or LARGE
     x, d = inputs(settings, shape)
     if op == "pool_by_duration":
         x = settings.normal((shape[0], d.sum(1).max(), shape[2]))
+    x = x.transpose(0, 2, 1) if channels_first else x
     expected = call(getattr(xops.reference, op), x, d)
 
     def entries(name: str) -> Iterator[Entry]:
@@ -37,9 +39,8 @@ def _case(
 
     nbytes = max(expected.nbytes, x.nbytes if op == "pool_by_duration" else 0)
     target = Target("the fastest torch form", 1, "torch")
-    yield Case(
-        f"{op} {label(shape, x.dtype)}", entries, equals(expected, tolerance), nbytes, [target]
-    )
+    title = f"(B, C, T) = {label(x.shape, x.dtype)}" if channels_first else label(shape, x.dtype)
+    yield Case(f"{op} {title}", entries, equals(expected, tolerance), nbytes, [target])
 
 
 def scale_durations(settings: Settings) -> Iterator[Case]:
@@ -99,13 +100,22 @@ def pool_by_duration(settings: Settings) -> Iterator[Case]:
 
 
 def gaussian_expand(settings: Settings) -> Iterator[Case]:
-    def attend(x: Any, d: Any) -> Any:
+    def weigh(x: Any, d: Any) -> Any:
         ends = d.cumsum(1)
         frames = native.load("torch").arange(int(ends.max()), device=d.device)[:, None]
         weights = (frames - (ends - d / 2)[:, None]).square_().mul_(-0.1).softmax(2)
         # Subnormal weights would make the product several times slower.
         weights.masked_fill_((weights < 1e-20) | (frames >= ends[:, -1:, None]), 0)
-        return weights.to(x.dtype) @ x
+        return weights.to(x.dtype)
 
-    forms = {"torch": {"softmax + matmul": attend}}
-    return _case(settings, "gaussian_expand", lambda op, x, d: op(x, d), forms, 1e-3)
+    forms: dict[str, Form] = {"softmax + matmul": lambda x, d: weigh(x, d) @ x}
+    yield from _case(settings, "gaussian_expand", lambda op, x, d: op(x, d), {"torch": forms}, 1e-3)
+    forms = {"softmax + matmul": lambda x, d: x @ weigh(x, d).mT}
+    yield from _case(
+        settings,
+        "gaussian_expand",
+        lambda op, x, d: op(x, d, axis=-1),
+        {"torch": forms},
+        1e-3,
+        True,
+    )

@@ -1,5 +1,6 @@
 """Ragged batches share programs on every path, and come out right whatever bucket they fall in."""
 
+import jax
 import numpy as np
 import pytest
 from harness import native
@@ -13,6 +14,8 @@ import xops
 from interop import _op, _operands
 from xops import _buckets, reference
 from xops._durations import bucket_kernels, gaussian
+
+CPU_BRANCHES = _operands.DeviceProgram.__init__
 
 
 @pytest.fixture
@@ -136,13 +139,14 @@ def test_the_other_ops_with_no_shortcut(no_shortcuts, monkeypatch):
         xops.categorical(logits=x, temperature=0, seed=0)
 
 
-@pytest.mark.parametrize("batch", [(), (5,), (2, 3)])
-def test_a_large_gaussian_result_is_made_in_parts(frameworks, path, monkeypatch, batch):
+@pytest.mark.parametrize(("batch", "axis"), [((), 0), ((5,), 1), ((2, 3), 2), ((5,), 2)])
+def test_a_large_gaussian_result_is_made_in_parts(frameworks, path, monkeypatch, batch, axis):
     monkeypatch.setattr(gaussian, "LARGE", 0)
     rng = np.random.default_rng(0)
     x, durations = rng.normal(size=(*batch, 9, 2, 3)), rng.random((*batch, 9)) * 8
+    x = np.moveaxis(x, len(batch), axis)
     for max_len in (None, 7):
-        options = {"max_len": max_len, "mask": rng.random((*batch, 9)) < 0.8}
+        options = {"axis": axis, "max_len": max_len, "mask": rng.random((*batch, 9)) < 0.8}
         got = xops.gaussian_expand(tensor(frameworks[-1], x), durations, **options)
         assert_close(got, reference.gaussian_expand(x, durations, **options), 1e-9)
 
@@ -170,8 +174,6 @@ def test_the_gradient_of_a_pad_value_beside_that_of_the_encodings(differentiable
 
 @pytest.mark.parametrize("by", [1, 3, 7, 41, 1437, 65537, 2**20 - 3])
 def test_division_by_floats_is_exact_below_its_limit(by):
-    import jax
-
     x = np.arange(bucket_kernels.MOST_DIVIDED, dtype="i4")
     np.testing.assert_array_equal(jax.jit(bucket_kernels._divide)(x, np.int32(by)), divmod(x, by))
 
@@ -190,17 +192,19 @@ def test_no_large_bucket_is_an_eighth_over():
         lambda x, d: xops.expand(x.mT, d, max_len=513, axis=-1),
         lambda x, d: xops.alignment(d, max_len=2049),
         lambda x, d: xops.gaussian_expand(x, d, max_len=513),
+        lambda x, d: xops.gaussian_expand(x.mT, d, max_len=513, axis=-1),
+        lambda x, d: xops.pool_by_duration(x, jax.numpy.ones((33, 513), "i4")),
     ],
-    ids=["expand", "(B, C, T)", "alignment", "gaussian"],
+    ids=["expand", "(B, C, T)", "alignment", "gaussian", "gaussian (B, C, T)", "pool"],
 )
 def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
-    import jax
-
     def peak(compiled):
         memory = compiled.memory_analysis()
         return memory.output_size_in_bytes + memory.temp_size_in_bytes
 
     x, d = np.ones((33, 65, 256), "f4"), np.full((33, 65), 7, "i4")
+    # The CPU's compiler is the one that is asked, so it gets the CPU's branches.
+    monkeypatch.setattr(_operands.DeviceProgram, "__init__", CPU_BRANCHES)
     launched, launch = [], _operands.DeviceProgram.launch
     monkeypatch.setattr(
         _operands.DeviceProgram, "launch", lambda p, a: launched.append(p) or launch(p, a)

@@ -26,7 +26,7 @@ JAX_FLAG = "--xla_gpu_exclude_nondeterministic_ops=true"
 
 @pytest.mark.host_only
 def test_the_gpu_side_of_every_branch(monkeypatch):
-    taken = set()
+    taken, either_side = set(), jax.lax.platform_dependent
 
     def gpu_side(*args, default, cpu):
         taken.add(Path(sys._getframe(1).f_code.co_filename))
@@ -39,9 +39,13 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     for pool in (xops.pool_by_duration, jax.jit(lambda *a: xops.pool_by_duration(*a))):
         assert_close(pool(frames, DURATIONS), expected)
     logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
-    kept = reference.filter_logits(logits, top_p=0.3)
-    assert_close(xops.filter_logits(logits, top_p=0.3), kept)
-    assert np.isfinite(kept[np.arange(5), xops.categorical(logits=logits, top_p=0.3, seed=0)]).all()
+    assert_close(xops.filter_logits(logits, top_p=0.3), reference.filter_logits(logits, top_p=0.3))
+    for options in ({"top_p": 0.3}, {"top_k": 40}):
+        monkeypatch.setattr(jax.lax, "platform_dependent", gpu_side)
+        got = xops.categorical(logits=logits, seed=0, **options)
+        xops.clear_cache()
+        monkeypatch.setattr(jax.lax, "platform_dependent", either_side)
+        assert_same(got, xops.categorical(logits=logits, seed=0, **options))
     xops.clear_cache()
     branches = [
         p

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int
 
 from xops._durations.kernels import average, counted, whole
 from xops._durations.segment_sum import chunked_segment_sum, frame_tokens
-from xops._kernels import Rows, exactly, take, vector, widened
+from xops._kernels import Rows, exactly, put, take, vector, widened
 
 MOST_DIVIDED = 1 << 20
 """What `L + S` must stay under, unless `S` is 1."""
@@ -133,8 +133,8 @@ def alignment(
     """The matrices, flat, in a vector of `size`."""
     batch = _batch(sizes, (durations, last_durations), slots, 1)
     token = batch.frame_table(frames)
-    ones = jnp.where(token < batch.tokens, lax.iota(jnp.int32, frames) * batch.tokens + token, size)
-    return (jnp.zeros(size, dtype).at[ones].set(jnp.ones((), dtype), mode="drop"),)
+    ones = lax.iota(jnp.int32, frames) * batch.tokens + token
+    return (put(jnp.zeros(size, dtype), ones, jnp.ones((), dtype), token < batch.tokens),)
 
 
 def _scatter(batch: _Batch, frames: Rows, term: Callable[[Array], Array]) -> Array:
@@ -223,17 +223,15 @@ def pool_gradient(
     """Each frame's share of its token's cotangent. Only `ignore` needs the frames themselves."""
     batch = _batch(sizes, (durations, last_durations), slots, series)
     source, real = batch.sources(batch.frame_table(frames), 0, frames)
-    shares = widened(Rows(first, last, sizes[4]).split(series).take(source))
     real, counts = real[..., None], batch.runs()[1][:, None]
     if ignore is not None:
         assert first_frames is not None and last_frames is not None
         data = Rows(first_frames, last_frames, sizes[5]).split(series)
-        real &= counted(
-            data.take(jnp.arange(source.size, dtype=jnp.int32).reshape(source.shape)),
-            ignore.astype(first.dtype),
-        )
+        rows = jnp.arange(source.size, dtype=jnp.int32).reshape(source.shape)
+        real &= counted(data.take(rows), ignore.astype(first.dtype))
         # Integers add up to the same in any order.
         counts = _sum_and_count(batch, data, ignore, None)[1]
+    shares = Rows(first, last, sizes[4]).split(series).take(lax.iota(jnp.int32, len(counts)))
     if mean:
-        shares = average(shares, take(lax.optimization_barrier(counts), source))
-    return (jnp.where(real, shares, 0).astype(first.dtype),)
+        shares = average(widened(shares), counts).astype(first.dtype)
+    return (jnp.where(real, take(lax.optimization_barrier(shares), source), 0),)

@@ -84,7 +84,8 @@ def expand(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The frames and the lengths, with the table of source rows made by NumPy.
 
-    For (8, 50, 80) that takes 250 us against 315, and for (B, C, T) of 70 MB, 18 ms against 55.
+    For (8, 50, 80) that takes 240 us against 300; for ragged batches, 60 ms against 78; and for
+    (B, C, T) of 70 MB, 17 ms against 43.
     """
     if not x.size:
         return None
@@ -132,11 +133,16 @@ def _tables_across(runs: _Runs, series: int, size: int) -> tuple[np.ndarray, np.
 
 
 GAUSSIAN_KERNEL = kernels.gaussian_in_turn
-"""One example's weights stay in cache: 69 ms against 106 for 70 MB."""
+"""One example's weights stay in cache: 51 ms against 82 for 70 MB."""
+
+
+def cropped(call: Call, shape: Shape) -> list[np.ndarray]:
+    """A padded result, cut by NumPy: for a Gaussian (B, C, L) of 70 MB, 83 ms against 190."""
+    return [aligned_copy(run_on_cpu(call)[0][tuple(map(slice, shape))])]
 
 
 def alignment(counts: np.ndarray, shape: Shape, size: int, dtype: np.dtype) -> list[np.ndarray]:
-    """With the places of the ones found by NumPy: 3.8 ms against 5.3 for 24 MB."""
+    """With the places of the ones found by NumPy: 3.2 ms against 4.0 for 24 MB."""
     runs = _Runs(counts.astype(np.int64), shape[-2])
     labels = _labels(np.arange(runs.tokens), runs.rows, 2 * MOST_ROWS)
     places = runs.per_frame(labels, bucket(runs.frames, OCTAVES, 256))
@@ -149,8 +155,8 @@ def segment_sum(
 ) -> list[np.ndarray] | None:
     """Each token gathers its frames on all threads, where a scatter keeps to one.
 
-    On 70 MB that takes 7.5 ms against 10.3; 7.6 against 91 if NumPy's array is unaligned; and for
-    (B, C, L), 30 against 170.
+    On 70 MB that takes 5.7 ms against 8.7, and 7.6 against 91 if NumPy's array is unaligned.
+    A forward and backward pass of (B, C, T) takes 44 ms against 235.
     """
     across, frames = axis != counts.ndim - 1, math.prod(counts.shape[:-1]) * x.shape[axis]
     least = max(_ACROSS_FROM if across else _CHUNKS_FROM, frames * _NARROWEST_ROW, 1)

@@ -135,17 +135,14 @@ def _buckets(args: GaussianArgs, shape: Shape) -> tuple[int, list[Axes | None]] 
 
 
 def _is_large(args: GaussianArgs, shape: Shape) -> bool:
-    """Whether the result is large, with its frames right after the batch axes."""
-    return (
-        args.axis < args.durations.ndim
-        and math.prod(shape) * args.encodings.dtype.itemsize >= LARGE
-    )
+    return math.prod(shape) * args.encodings.dtype.itemsize >= LARGE
 
 
 def _as_table(kernel: Kernel, args: GaussianArgs, shape: Shape, axes: list[Axes | None]) -> Call:
     """For a kernel that itself lays the examples end to end."""
     dtype, sizes = args.encodings.dtype, shape[: args.axis + 1]
     length = bucket(args.max_len, FINE)
+    # With room for the last example's padding.
     rows = bucket(math.prod(sizes) - args.max_len + length, FINEST)
     arrays = (*_exact(args, length).arrays, np.array(sizes, np.int32))
     return padded(Call(kernel, arrays, (length, rows)), [*axes, None], [(shape, dtype, 0)])
@@ -165,9 +162,14 @@ def _eager(args: GaussianArgs) -> Call:
 def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
     args, shape = _checked(args)
     found = _buckets(args, shape)
-    if found is None or args.axis != 1 or not _is_large(args, shape):
+    if found is None:
         return None
-    return run_on_cpu(_as_table(cpu.GAUSSIAN_KERNEL, args, shape, found[1]))
+    length, axes = found
+    if args.axis >= args.durations.ndim:
+        return cpu.cropped(padded(_exact(args, length), axes, []), shape)
+    if args.axis == 1 and _is_large(args, shape):
+        return run_on_cpu(_as_table(cpu.GAUSSIAN_KERNEL, args, shape, axes))
+    return None
 
 
 def _eager_gradients(

@@ -7,10 +7,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Real, UInt32
 
 from xops._durations.scale_kernels import rounded_running_sum
-from xops._kernels import over_batch, unpadded_rows, widened
+from xops._kernels import over_batch, put, unpadded_rows, widened
 
 # Each costs a GPU about ten launches. With 4, the peak is up to 1.65 times the exact program's.
-_CHUNKS = 8
+_CHUNKS = 12
 
 
 class _Tokens(NamedTuple):
@@ -70,22 +70,22 @@ def expand_in_chunks(
     sizes: Int[Array, " rank"],
     length: int,
     rows: int,
-) -> tuple[Float[Array, "rows width"]]:
+) -> tuple[Float[Array, "rows ..."]]:
     """The frames within the true `sizes` of a padded batch, as the first rows of a table.
 
     It makes a few frames of every example at a time, so the padded result is never held whole.
     """
-    batch, step = durations.shape[:-1], -(-length // _CHUNKS)
-    targets = unpadded_rows(list(sizes), (*batch, _CHUNKS * step))
-    width = encodings.size // durations.size
-    tokens = _tokens(encodings, durations, mask, len(batch))
+    axis, step = len(sizes) - 1, -(-length // _CHUNKS)
+    tokens = _tokens(encodings, durations, mask, axis)
+    series = unpadded_rows(list(sizes[:-1]), encodings.shape[:axis])[..., None]
 
     def write(i: Array, table: Array) -> Array:
-        frames = (i * step + jnp.arange(step)).astype(jnp.uint32)
-        chunk = _attend(tokens, delta, frames).astype(encodings.dtype)
-        where = lax.dynamic_slice_in_dim(targets, i * step, step, -1).ravel()
-        return table.at[where].set(
-            chunk.reshape(-1, width), mode="drop", wrap_negative_indices=False
+        frames = i * step + jnp.arange(step, dtype=jnp.int32)
+        chunk = jnp.moveaxis(
+            _attend(tokens, delta, frames.astype(jnp.uint32)), durations.ndim - 1, axis
         )
+        real = (series >= 0) & (frames < sizes[-1])
+        return put(table, series * sizes[-1] + frames, chunk.astype(table.dtype), real)
 
-    return (lax.fori_loop(0, _CHUNKS, write, jnp.zeros((rows, width), encodings.dtype)),)
+    table = jnp.zeros((rows, *encodings.shape[axis + 1 :]), encodings.dtype)
+    return (lax.fori_loop(jnp.int32(0), jnp.int32(_CHUNKS), write, table),)

@@ -5,7 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, fetch, publish
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Spec,
+    Tensor,
+    apply,
+    bounded,
+    entry_point,
+    fetch,
+    publish,
+)
 from xops import _checks
 from xops._buckets import MOST_ROWS, OCTAVES, bucket, padded, padded_axes, result_bucket, vector
 from xops._checks import INT64
@@ -105,8 +116,22 @@ def _per_token(scale: np.ndarray, durations: np.ndarray) -> np.ndarray:
     return scale[..., None] if 0 < scale.ndim < durations.ndim else scale
 
 
+@bounded(256, typed=True)
+def _plain_options(scale: float, rounding: str, minimum: int) -> tuple[Array, Array]:
+    _, factor, least = _read(ScaleArgs([], scale, rounding, minimum, check=False))
+    return _single(factor), least
+
+
 def _plan(args: ScaleArgs) -> Call:
-    durations, scale, minimum = _read(args)
+    if (
+        type(args.scale) in (int, float)
+        and type(args.min_duration) is int
+        and type(args.rounding) is str
+    ):
+        durations = checks.durations_array(args.durations)
+        scale, minimum = _plain_options(args.scale, args.rounding, args.min_duration)
+    else:
+        durations, scale, minimum = _read(args)
     durations, scale = _single(durations), _single(scale)
     on_host = type(durations) is type(scale) is np.ndarray
     if args.check and on_host:

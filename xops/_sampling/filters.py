@@ -97,8 +97,17 @@ class Candidates(NamedTuple):
     settled: Array
 
     def masses(self, row: Row, threshold: Array) -> Array:
+        def by_scatter(weights: Array, block_of: Array) -> Array:
+            return jnp.zeros_like(weights, shape=self.blocks.shape).at[block_of].add(weights)
+
+        def by_mask(weights: Array, block_of: Array) -> Array:
+            # A GPU's scatter adds in any order, and a seed would then not always repeat its draw.
+            return jnp.where(
+                block_of == lax.iota(jnp.int32, len(self.blocks))[:, None], weights, 0
+            ).sum(1)
+
         weights = row.weigh(self.values, threshold)
-        return jnp.zeros_like(weights, shape=self.blocks.shape).at[self.block_of].add(weights)
+        return lax.platform_dependent(weights, self.block_of, cpu=by_scatter, default=by_mask)
 
 
 def top_candidates(row: Row, maxima: Array, options: Options, size: int) -> Candidates:

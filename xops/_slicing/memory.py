@@ -1,7 +1,8 @@
 """Copies from a tensor's memory. Any layout is a pattern there, so none is copied first."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,16 +38,11 @@ def pattern(shape: Shape, strides: Sequence[int]) -> kernels.Pattern:
     return kernels.Pattern(tuple(shape), steps, may_overlap(*zip(*moving)) if moving else False)  # noqa: B905
 
 
-class _Plan(NamedTuple):
-    count: int  # type: ignore[assignment]
-    word: np.dtype
-    lead: int
-    """The bytes from the start of the memory to the tensor's first element."""
-    call: Call
+def plan(signature: Any, *args: Any) -> tuple[int, Call] | None:
+    """The bytes by which the flat memory starts before the tensor, and a call on its `Spec`.
 
-
-def _plan(signature: Any, *args: Any) -> _Plan | None:
-    """None if the part is empty, or if its elements straddle the words of flat memory."""
+    None if the part is empty, or if its elements straddle the words of that memory.
+    """
     part_of, shape, strides, dtype, address = signature
     size = dtype.itemsize
     if any(n % size for n in (address, *strides)):
@@ -62,10 +58,11 @@ def _plan(signature: Any, *args: Any) -> _Plan | None:
     found = pattern(part_shape, steps)
     # Memory comes by the cache line, however little of one is wanted.
     gap = min([abs(step) * size for step in found.strides if step], default=size)
-    tuning = Tuning(reads=int(np.prod(part_shape)) * min(gap, ALIGNMENT))
-    arrays = (offsets(lowest, 2 * count),)
-    call = Call(kernels.strided, arrays, (found,), [(part_shape, dtype)], tuning=tuning)
-    return _Plan(count, _WORDS.get(size, dtype), address - start, call)
+    tuning = Tuning(reads=math.prod(part_shape) * min(gap, ALIGNMENT))
+    arrays = (Spec((count,), _WORDS.get(size, dtype)), offsets(lowest, 2 * count))
+    return address - start, Call(
+        kernels.strided, arrays, (found,), [(part_shape, dtype)], tuning=tuning
+    )
 
 
 def copy_part(part_of: Callable[..., Part], x: Array, *args: Any) -> Call | None:
@@ -74,11 +71,10 @@ def copy_part(part_of: Callable[..., Part], x: Array, *args: Any) -> Call | None
     if type(x) is Buffer and x.strides is None:
         return None
     address, strides = placement(x)
-    plan = remembered(_plan, (part_of, x.shape, strides, x.dtype, address % ALIGNMENT), *args)
-    if plan is None:
+    found = remembered(plan, (part_of, x.shape, strides, x.dtype, address % ALIGNMENT), *args)
+    if found is None:
         return None
-    count, word, lead, call = plan
-    assert call.results is not None
-    refuse_oversize(call.results[0][0], x.dtype.itemsize, x, REMEDY)
-    arrays = (memory_at(x, address - lead, count, word), *call.arrays)
-    return Call(call.kernel, arrays, call.static, call.results, tuning=call.tuning)
+    lead, call = found
+    memory, low = call.arrays
+    refuse_oversize(call.static[0].shape, x.dtype.itemsize, x, REMEDY)
+    return call._replace(arrays=(memory_at(x, address - lead, *memory.shape, memory.dtype), low))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
-from xops._slicing import bounds, kernels, memory, views
+from xops._slicing import bounds, cpu, kernels, memory, views
 from xops.export._standard_ops import decomposition
 
 _ALL = slice(None)
@@ -161,6 +161,7 @@ STRIDED_SLICE = publish(
         wrt=("x",),
         linear=True,
         eager=_eager_slice,
+        cpu=lambda args: cpu.copy_part(_slice_of, *args),
         decomposition=decomposition("strided_slice"),
     )
 )
@@ -173,6 +174,7 @@ SELECT = publish(
         wrt=("x",),
         linear=True,
         eager=_eager_select,
+        cpu=lambda args: cpu.copy_part(_entry_of, *args),
         runtime_assert=_assert_index,
         decomposition=decomposition("select"),
     )

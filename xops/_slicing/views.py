@@ -34,7 +34,7 @@ def _index(
     return bounds.as_index(shape, bounds.read_bounds(len(shape), axes, starts, ends, strides))
 
 
-# Reading the bounds takes twice as long as making the view.
+# A view of three axes takes 9.5 us with this, and 16.7 without.
 _cached_index = bounded(256)(_index)
 
 

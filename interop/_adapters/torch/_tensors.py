@@ -61,9 +61,11 @@ def _refuse_sparse(x: torch.Tensor) -> None:
 
 def to_host(x: torch.Tensor) -> np.ndarray:
     try:
-        return x.numpy()
+        if x.is_cpu:
+            return x.numpy()
     except (RuntimeError, TypeError):
-        _refuse_sparse(x)
+        pass
+    _refuse_sparse(x)
     dtype = spec(x).dtype
     if dtype in EXTENDED:
         return x.detach().resolve_neg().view(_BITS[dtype.itemsize]).numpy(force=True).view(dtype)
