@@ -109,9 +109,9 @@ def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequenc
         results = run_on_cpu((op.eager and op.eager(args)) or op.plan(args), op.x64)
     if backend.NAME != "jax":
         return list(map(backend.from_host, results))
-    data, arrays = first_jax_array(values), list(results)
+    data, arrays = first_jax_array(values), []
     for i, array in enumerate(results):
         if i in op.indices and not jax.enable_x64.value:
             array = array.astype(np.int32)
-        arrays[i] = _private_jax.put(array, data.sharding, data.committed)
+        arrays += [_private_jax.put(array, data.sharding, data.committed)]
     return arrays

@@ -77,4 +77,4 @@ def copy_part(part_of: Callable[..., Part], x: Array, *args: Any) -> Call | None
     lead, call = found
     memory, low = call.arrays
     refuse_oversize(call.static[0].shape, x.dtype.itemsize, x, REMEDY)
-    return call._replace(arrays=(memory_at(x, address - lead, *memory.shape, memory.dtype), low))
+    return call._replace(arrays=(memory_at(x, address - lead, memory.shape[0], memory.dtype), low))
