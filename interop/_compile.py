@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ MOST_PROGRAMS = 256
 def raise_if_out_of_memory(error: Exception) -> None:
     """Turns an allocator's failure into a `MemoryError`."""
     if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
-        raise MemoryError(
-            f"xops ran out of memory ({error}). Use a smaller batch, or call xops.clear_cache()."
-        ) from error
+        remedy = "Use a smaller batch, or call xops.clear_cache()."
+        if "tensorflow" in sys.modules:
+            remedy += " TensorFlow takes a whole GPU unless TF_FORCE_GPU_ALLOW_GROWTH=true is set."
+        raise MemoryError(f"xops ran out of memory ({error}). {remedy}") from error
 
 
 @contextlib.contextmanager

@@ -106,6 +106,8 @@ def _through_host(
             raise _unshareable(target, reason)
     if copy or reason or array.dtype != dtype:
         array = aligned_copy(array, dtype)
+    elif goal == "cpu" and source.device(x) == "cpu":
+        array = source.share(x)
     # NumPy alone can mark the memory of JAX and TensorFlow as read-only.
     result = target.from_host(array if target.NAME == "numpy" else writable_alias(array))
     if goal == "cpu":
@@ -119,6 +121,9 @@ def _through_host(
 def _through_dlpack(
     source: Adapter, x: Tensor, target: Adapter, goal: str, dtype: np.dtype, copy: bool | None
 ) -> Tensor:
+    if target.NAME != "jax":
+        # Raises for a dtype that the target lacks. Paddle's DLPack would take uint16 for bfloat16.
+        target.empty((0,), dtype, "cpu")
     result = target.adopt(source.export(source.convert(x, goal, dtype, bool(copy))))
     if copy is False and 0 not in x.shape and target.layout(result)[0] != source.layout(x)[0]:
         raise _unshareable(target, "on a GPU it must be contiguous, aligned and not lazily negated")

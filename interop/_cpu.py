@@ -73,7 +73,7 @@ class _CpuProgram(Program):
         for output, (shape, dtype) in zip(outputs, kinds):  # noqa: B905
             owner: Any = output
             if self._reuses and not views:
-                owner = _pool.Lease(self._kinds[0], output, self._nbytes)
+                owner = _pool.lend(self._kinds[0], output, self._nbytes)
             views += [array_at(output.unsafe_buffer_pointer(), shape, dtype, owner)]
         return views
 

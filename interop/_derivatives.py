@@ -109,7 +109,10 @@ def pull_back(call: Call, slots: Positions, cotangents: Sequence[Array]) -> Call
 
 def _plan(apply: Callable[..., tuple[Any, ...]], args: Derivative) -> Call:
     op, positions = args.op, args.op.differentiable(args.values)
-    call = op.plan(op.arguments(*args.values))
+    forward = op.arguments(*args.values)
+    if apply is _pull_back and op.given_results is not None:
+        forward = op.given_results(forward, args.vectors)
+    call = op.plan(forward)
     return _derive(apply, call, tuple(map(positions.index, args.wanted)), args.vectors, op.x64)
 
 

@@ -98,7 +98,7 @@ def _run_call(
             tensors += [_copy_out(backend, streams[backend], place, output, capsule, result)]
     if call.check is not None:
         # The call's one wait. Through JAX it takes 110 us on an H100, and through torch 30.
-        call.check(backend.to_host(backend.adopt(capsules[-1])))
+        call.check(backend.to_host(backend.adopt(capsules[len(outputs) - 1])))
     return tensors
 
 

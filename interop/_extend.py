@@ -5,7 +5,7 @@ from interop._cache import bounded, clear_cache, remembered
 from interop._cpu import prepare_on_cpu, run_on_cpu
 from interop._derivatives import pull_back
 from interop._dispatch import apply, fresh_key, is_recorded
-from interop._frameworks import NOT_CONTIGUOUS, Adapter, adapter_of
+from interop._frameworks import NOT_CONTIGUOUS, Adapter, adapter_named, adapter_of
 from interop._memory import (
     ALIGNMENT,
     KNOWN,
@@ -39,6 +39,7 @@ __all__ = [
     "Spec",
     "Tensor",
     "Tuning",
+    "adapter_named",
     "adapter_of",
     "address_of",
     "aligned_copy",

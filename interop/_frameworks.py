@@ -64,7 +64,10 @@ class Adapter(Protocol):
         """The bytes that a GPU has, if this framework can tell."""
 
     def to_host(self, x: Tensor) -> np.ndarray:
-        """The values of `x`: a view, with any strides, if they lie in host memory."""
+        """The values of `x` for the length of a call: a view, if they lie in host memory."""
+
+    def share(self, x: Tensor) -> np.ndarray:
+        """The same, for as long as the view lives."""
 
     def host_refusal(self, array: np.ndarray) -> str | None:
         """Why this framework cannot share `array`, if it cannot."""

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from interop._weak import WeakRegistry
 
 Tensor = Any
 """A tensor of any supported framework."""
@@ -44,6 +45,10 @@ class Buffer:
     ndim: int
     strides: tuple[int, ...] | None = None
     """In bytes. None is row-major."""
+
+    def __bool__(self) -> bool:
+        """A flag may come as a tensor."""
+        return bool(self.adapter.to_host(self.tensor))
 
 
 class Tuning(NamedTuple):
@@ -114,6 +119,17 @@ class Op:
     decomposition: Callable[[Any], tuple[Tensor, ...]] | None = None
     """The op in the caller's own standard operators, for ONNX export. Gets the raw tensors."""
 
+    given_results: Callable[[Any, Sequence[Array]], Any] | None = None
+    """`args` with what the results' shapes tell of them, for a gradient that cannot read values."""
+    on_rows: (
+        Callable[[Any, Callable[[Any], Any], int], tuple["Op", Sequence[Any]] | None] | None
+    ) = None
+    """For data that is split over processes on its first axis, the call for one process's rows.
+
+    `on_rows(args, local, first_row)` gets the caller's own values, and `local(value)` gives this
+    process's rows of one. The data itself is replaced afterwards. None if that axis is no batch.
+    """
+
     def differentiable(self, values: Sequence[Any]) -> Sequence[int]:
         """The positions of `wrt`."""
         if callable(self.wrt):
@@ -128,13 +144,12 @@ class Op:
         return self.abstract_eval(self.arguments(*values))
 
 
-_PUBLISHED: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+_PUBLISHED: WeakRegistry[Op] = WeakRegistry()
 
 
 def publish(op: Op) -> Op:
     """Lets a stored graph find `op` by its name, for as long as `op` lives."""
-    _PUBLISHED[op.name] = op
-    return op
+    return _PUBLISHED.add(op.name, op)
 
 
 def published(name: str) -> Op:

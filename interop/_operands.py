@@ -13,7 +13,7 @@ from jax import lax
 from interop import _dlpack, _private_jax, _runtime
 from interop._cache import bounded
 from interop._compile import MOST_PROGRAMS, Program, nbytes
-from interop._memory import ALIGNMENT, CUDA_ALIGNMENT, aligned_copy
+from interop._memory import ALIGNMENT, CUDA_ALIGNMENT, KNOWN, aligned_copy, unsupported_dtype
 from interop._op import Buffer, Kernel
 from interop._windows import dense
 
@@ -150,6 +150,9 @@ class DeviceProgram(Program):
 
         super().__init__(fn, _operand_specs(signature), x64)
         results = self.outputs[: len(self.outputs) - has_status]
+        for result in results:
+            if result.dtype not in KNOWN:
+                raise unsupported_dtype(result.dtype)
         self.results = [(result.shape, result.dtype) for result in results]
         self.nbytes = list(map(nbytes, results))
         self.donated = [result for result in results if result.size and not for_jax]

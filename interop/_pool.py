@@ -1,12 +1,16 @@
-"""Result buffers that their holders have let go, kept for XLA to write the next result into.
+"""Large result buffers, which XLA writes the next result into once their holders have let go.
 
 A fresh buffer costs a page fault every 4 KiB, which for a large result is ten times the work.
+
+Nothing runs when a result is dropped, since Python would swallow a Ctrl-C that came just then. So
+the limits count the buffers in use too, and a buffer beyond them is simply freed with its result.
 """
 
 import functools
-import itertools
-import operator
+import threading
+import weakref
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,11 +18,24 @@ from interop._runtime import host_memory
 
 MOST_BUFFERS = 64
 
-# Changed by single dict operations alone. A lock would not do: a lease can end in any thread at
-# any time, also during a collection inside the locked code.
-_idle: dict[int, tuple[Hashable, jax.Array, int]] = {}
-_tickets = itertools.count()
-_BYTES = operator.itemgetter(2)
+
+class Lease:
+    """Owns a buffer for as long as any view of it lives, in any framework."""
+
+    __slots__ = ("__weakref__", "buffer")
+    buffer: jax.Array
+
+
+class _Entry(NamedTuple):
+    kind: Hashable
+    buffer: jax.Array
+    nbytes: int
+    lease: Any
+    """A weak reference, which is dead while the buffer is idle."""
+
+
+_entries: list[_Entry] = []
+_lock = threading.RLock()
 
 
 @functools.cache
@@ -26,36 +43,30 @@ def most_bytes() -> int:
     return min(2 << 30, host_memory() // 16)
 
 
-class Lease:
-    """Owns a buffer for as long as any view of it lives, in any framework."""
-
-    __slots__ = ("_entry", "_limit")
-
-    def __init__(self, kind: Hashable, buffer: jax.Array, nbytes: int) -> None:
-        self._entry = (kind, buffer, nbytes)
-        self._limit = most_bytes()
-
-    def __del__(self) -> None:
-        # Module globals are None while the interpreter shuts down.
-        if _idle is None or self._entry[2] > self._limit:
-            return
-        _idle[next(_tickets)] = self._entry
-        while len(_idle) > MOST_BUFFERS or idle_bytes() > self._limit:
-            _idle.pop(min(_idle.copy(), default=-1), None)
+def lend(kind: Hashable, buffer: jax.Array, nbytes: int) -> Lease:
+    lease = Lease()
+    lease.buffer = buffer
+    if nbytes <= most_bytes():
+        with _lock:
+            _entries.append(_Entry(kind, buffer, nbytes, weakref.ref(lease)))
+            while len(_entries) > MOST_BUFFERS or sum([e.nbytes for e in _entries]) > most_bytes():
+                del _entries[0]
+    return lease
 
 
 def take(kind: Hashable) -> jax.Array | None:
-    """The idle buffer of this kind that was used last, and so is likeliest to be in cache."""
-    for ticket in reversed(list(_idle)):
-        entry = _idle.get(ticket)
-        if entry and entry[0] == kind and _idle.pop(ticket, None):
-            return entry[1]
+    """The idle buffer of this kind that was lent last, and so is likeliest to be in cache."""
+    with _lock:
+        for i in reversed(range(len(_entries))):
+            if _entries[i].lease() is None and _entries[i].kind == kind:
+                return _entries.pop(i).buffer
     return None
 
 
 def idle_bytes() -> int:
-    return sum(map(_BYTES, list(_idle.values())))
+    return sum(entry.nbytes for entry in list(_entries) if entry.lease() is None)
 
 
 def clear() -> None:
-    _idle.clear()
+    with _lock:
+        _entries.clear()

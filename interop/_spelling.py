@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,9 @@ def read_device(device: object, target: Adapter) -> str:
         raise ValueError(f"device is {text!r}; expected 'cpu', 'auto' or a GPU such as 'cuda:0'.")
     if match[1].lower() == "cpu":
         return "cpu"
+    if text.startswith("/") and "tensorflow" in sys.modules:
+        # TensorFlow counts only the cards that it has been left.
+        match = _DEVICE.fullmatch(adapter_named("tensorflow").describe(text) or "") or match
     count = target.gpu_count()
     if int(match[2] or 0) >= count:
         raise ValueError(

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import uuid
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from interop._frameworks import Adapter, adapter_named, adapter_of
 from interop._memory import WIDE
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._trees import is_key
+from interop._weak import WeakRegistry
 
 # Stands in for a size that a graph leaves open, where the function cannot take a symbol.
 _TRIAL_SIZE = 48
@@ -49,10 +49,10 @@ class _Function:
         self.name = f"{getattr(fn, '__name__', 'wrapped')}-{uuid.uuid4().hex}"
         # A compiled graph calls its op by name, also after `clear_cache`.
         self.in_graphs: list[Op] = []
-        _FUNCTIONS[self.name] = self
+        _FUNCTIONS.add(self.name, self)
 
 
-_FUNCTIONS: weakref.WeakValueDictionary[str, _Function] = weakref.WeakValueDictionary()
+_FUNCTIONS: WeakRegistry[_Function] = WeakRegistry()
 
 
 class _Flat:
@@ -142,7 +142,8 @@ def _static_key(leaf: Any) -> tuple[Any, ...]:
 
 
 def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
-    function = _FUNCTIONS[name]
+    function = _FUNCTIONS.get(name)
+    assert function is not None
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
     backend = adapter_named(framework)
     keys: list[Hashable] = []
@@ -164,7 +165,9 @@ def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
         spec = adapter.spec(leaf)
         specs.append((spec.shape, spec.dtype))
         tensors.append(leaf)
-    in_graph = backend.NAME != "jax" and any(map(backend.is_symbolic, tensors))
+    # In torch 2.11, the compiler shows itself only by its sizes while it infers shapes.
+    has_symbols = any(hasattr(n, "node") for shape, _ in specs for n in shape)
+    in_graph = backend.NAME != "jax" and (has_symbols or any(map(backend.is_symbolic, tensors)))
     if in_graph:
         # Sizes are part of the program, so a symbolic one is fixed at its present value.
         specs = [(tuple(n and int(n) for n in shape), dtype) for shape, dtype in specs]

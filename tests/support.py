@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -131,6 +132,12 @@ def layouts(framework, array):
         if array.dtype != BFLOAT16:
             made["big-endian"] = array.astype(array.dtype.newbyteorder(">"))
     return made
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def run(*command, status=0, timeout=300, **environment):

@@ -61,7 +61,7 @@ def signature(thing):
 
 def test_the_top_level():
     assert set(xops.__all__) == {*OPS, *MODULES, "clear_cache"}
-    assert {name for name in vars(xops) if not name.startswith("_")} <= set(xops.__all__)
+    assert {name for name in vars(xops) if not name.startswith("_")} <= {*xops.__all__, "torch"}
     assert {name: signature(getattr(xops, name)) for name in OPS} == OPS
 
 

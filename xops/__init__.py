@@ -46,6 +46,10 @@ __all__ = [
 # As `os.path` does, so that `from xops.interop import to` works too.
 _sys.modules["xops.interop"] = interop
 
+if "torch" in _sys.modules:
+    # Registers the operator that stored programs call.
+    _importlib.import_module("xops.torch")
+
 
 def __getattr__(name: str) -> _typing.Any:
     # Equinox is slow to import, and only `nn` needs it.

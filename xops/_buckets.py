@@ -59,8 +59,9 @@ Axes = tuple[int | None, ...]
 
 
 def padded_axes(shape: Shape, batch: int, axis: int, size: int) -> Axes:
-    """The batch axes in their buckets, and `size` on `axis`."""
-    return (*(bucket(n, COARSE) for n in shape[:batch]), *[None] * (axis - batch), size)
+    """`size` on `axis`, and a bucket for one batch axis. More of them would multiply memory."""
+    first = [bucket(shape[0], COARSE)] if batch else []
+    return (*first, *[None] * (axis - len(first)), size)
 
 
 def padded_shape(shape: Shape, axes: Axes) -> Shape:

@@ -165,6 +165,13 @@ def refuse_oversize(shape: Sequence[Any], itemsize: int, beside: Array, remedy: 
         )
 
 
+def rank_of(value: Any) -> int:
+    """Of a number, a list or any framework's tensor, without reading it."""
+    if isinstance(value, list | tuple | range):
+        return 1 + (rank_of(value[0]) if len(value) else 0)
+    return len(getattr(value, "shape", ()))
+
+
 def first_where(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 

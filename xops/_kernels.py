@@ -42,6 +42,24 @@ def take(x: Array, index: Array, axis: int = 0) -> Array:
     return jnp.take(x, index, axis, mode="clip")
 
 
+def take_often(x: Shaped[Array, " n"], index: Int[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """`x[index]`, for indices that may repeat very often.
+
+    Its gradient is a scatter, whose error grows with the repeats. Read from copies of `x`, which
+    XLA never makes, they are spread over partial sums.
+    """
+    size = x.shape[0]
+    copies = min(index.size // 1024, 4 * index.size // size) if type(size) is int else 1
+    if copies < 4:
+        return take(x, index)
+    copy = jnp.arange(index.size, dtype=index.dtype).reshape(index.shape) % copies
+    return (
+        jnp.broadcast_to(x, (copies, size))
+        .at[copy, index]
+        .get(mode="clip", wrap_negative_indices=False)
+    )
+
+
 def take_runs(flat: Array, starts: Array, count: int) -> Array:
     """`count` elements from each of `starts`. A run that would not fit is moved until it does."""
 

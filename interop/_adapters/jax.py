@@ -82,6 +82,7 @@ def to_host(x: jax.Array) -> np.ndarray:
     return np.asarray(x)
 
 
+share = to_host
 host_refusal = row_major_refusal
 
 

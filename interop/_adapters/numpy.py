@@ -80,12 +80,20 @@ def gpu_memory(device: str) -> int | None:
     return None
 
 
+def _plain(x: np.ndarray) -> np.ndarray:
+    """Without its subclass: a matrix would keep two axes."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("A masked array would lose its mask. Pass array.filled(value).")
+    return np.asarray(x)
+
+
 def to_host(x: np.ndarray) -> np.ndarray:
     if type(x) is not np.ndarray:
-        if isinstance(x, np.ma.MaskedArray):
-            raise TypeError("A masked array would lose its mask. Pass array.filled(value).")
-        x = np.asarray(x)
+        x = _plain(x)
     return x if x.dtype.isnative else aligned_copy(x)
+
+
+share = to_host
 
 
 def host_refusal(array: np.ndarray) -> str | None:
@@ -138,7 +146,7 @@ def slice_view(x: np.ndarray, index: tuple[int | slice, ...]) -> np.ndarray | st
     if not isinstance(x, np.ndarray):
         return "a NumPy scalar has no memory to share"
     # The ellipsis keeps a single element a view.
-    return x[(*index, ...)]
+    return (x if type(x) is np.ndarray else _plain(x))[(*index, ...)]
 
 
 def strided_view(
@@ -146,7 +154,7 @@ def strided_view(
 ) -> np.ndarray | str:
     if not isinstance(x, np.ndarray):
         return "a NumPy scalar has no memory to share"
-    if not x.flags.c_contiguous:
+    if not _plain(x).flags.c_contiguous:
         return NOT_CONTIGUOUS
     view = array_at(
         address_of(x) + offset * x.itemsize, shape, x.dtype, x, [s * x.itemsize for s in strides]

@@ -91,6 +91,17 @@ def test_a_result_that_is_dropped_while_a_read_is_queued(torch, copy, then):
         assert largest.item() == 1
 
 
+def test_results_that_are_dropped_at_once_in_every_framework(on_gpu, torch):
+    x = tensor(on_gpu, np.ones((64, 65536), "f4"), "gpu")
+    durations, totals = torch.ones(64, device="cuda").int(), []
+    for i in range(20):
+        # The durations are another framework's, come late, and are overwritten at once.
+        torch.cuda._sleep(A_WHILE // 5)
+        totals.append(xops.expand(x * i, durations.fill_(1), max_len=64, check=False)[-1, -1] * 1)
+        durations.fill_(0)
+    assert [values(total).item() for total in totals] == list(range(20))
+
+
 def test_an_input_that_is_dropped_at_once(torch, copy):
     x = torch.ones(64, 65536, device="cuda")
     for i in range(10):
@@ -121,7 +132,8 @@ def test_nothing_waits_and_no_data_visits_the_host(torch):
         frames = xops.expand(x, durations, max_len=6, check=False)
         xops.pool_by_duration(frames, durations, check=False).sum().backward()
 
-    step()
+    # The second step is the first to add to a gradient, and loading that kernel may wait.
+    step(), step()
     torch.cuda.synchronize()
     torch.cuda._sleep(20 * A_WHILE)
     with jax.transfer_guard_device_to_host("disallow"):

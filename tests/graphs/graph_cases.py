@@ -14,7 +14,15 @@ _wrapped = xops.interop.wrap(lambda x, d: {"y": jnp.tanh(x) * d[..., None].astyp
 def open_length(x, d):
     frames, lengths = xops.expand(x, xops.scale_durations(d, 1.5), return_lengths=True)
     soft, halved = xops.gaussian_expand(x, d), xops.strided_slice(frames, [1], [1], [99], [2])
-    return [xops.pool_by_duration(frames, d), frames, soft, lengths, xops.alignment(d), halved]
+    return [
+        xops.pool_by_duration(frames, d),
+        frames,
+        soft,
+        lengths,
+        xops.alignment(d),
+        halved,
+        xops.expand(x, 2, axis=1),
+    ]
 
 
 def fixed_length(x, d):

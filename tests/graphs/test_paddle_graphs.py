@@ -92,3 +92,11 @@ def test_a_strided_input_keeps_its_layout(path):
 def test_uint16_is_refused_since_paddle_would_read_it_as_bfloat16():
     with pytest.raises(TypeError, match="uint16"):
         xops.interop.to(X.astype("u2"), "paddle")
+
+
+def test_a_backward_pass_that_leaves_results_unused():
+    x = paddle.ones([2])
+    x.stop_gradient = False
+    frames = xops.expand(x, [2, 1], return_lengths=True)[0]
+    tenfold = xops.interop.wrap(lambda x: (x * 5, x * 10))(x)[1]
+    assert paddle.grad(frames.sum() + tenfold.sum(), x)[0].tolist() == [12, 11]

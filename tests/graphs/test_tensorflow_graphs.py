@@ -163,3 +163,82 @@ def test_a_wrapped_function_claims_no_size_that_is_open():
     head = xops.interop.wrap(lambda x: x[:40] * 2)
     length = tf.function(lambda x: tf.shape(head(x))[0], input_signature=[tf.TensorSpec([None])])
     assert length(tf.ones(3)) == 3
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+def test_a_vectorized_jacobian(case):
+    x = tf.constant(X)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = case(x, tf.constant(DURATIONS[1]))[0]
+    assert_close(tape.jacobian(y, x), tape.jacobian(y, x, experimental_use_pfor=False).numpy())
+
+
+def test_the_jacobian_of_expand_is_rows_of_the_identity():
+    x = tf.ones(3)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = xops.expand(x, [2, 0, 1])
+    assert_close(tape.jacobian(y, x), np.eye(3)[[0, 0, 2]], 0)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda m, x: m.strided_slice(x, [0, 1], [-1, 0], [0, 3], [1, 1]),
+        lambda m, x: m.strided_slice(x, [0], [1], [2**63], [2]),
+        lambda m, x: m.strided_slice(x, [0, 1], [-2, None], [-99, None], [-2, -1]),
+        lambda m, x: m.strided_slice(x, [0], [3], [None], [-1]),
+        lambda m, x: m.select(x, 0, -1),
+        lambda m, x: m.as_strided(x, (2, 2), (1, -1), 1),
+        lambda m, x: m.expand(x, 2, axis=0),
+    ],
+)
+def test_slices_compile_at_open_sizes(op):
+    signature = [tf.TensorSpec([None, 3])]
+
+    def both(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = op(xops, x)
+        return y, tape.gradient(y, x)
+
+    compiled = tf.function(both, jit_compile=True, input_signature=signature)
+    for rows in (1, 2, 7):
+        x = np.arange(rows * 3, dtype="f4").reshape(rows, 3)
+        (got, gradient), expected = compiled(x), op(xops.reference, x)
+        assert_close(got, expected, 0)
+        assert_close(
+            gradient,
+            np.bincount(expected.astype(int).ravel(), minlength=x.size).reshape(x.shape),
+            0,
+        )
+
+
+def test_a_pattern_that_reaches_past_an_open_size_is_refused():
+    fn = tf.function(
+        lambda x: xops.as_strided(x, [3], [2]), input_signature=[tf.TensorSpec([None])]
+    )
+    assert fn(tf.range(5.0)).numpy().tolist() == [0, 2, 4]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="reaches outside"):
+        fn(tf.range(4.0))
+
+
+def test_gpus_are_named_by_cudas_numbers_whichever_are_visible(monkeypatch):
+    from interop._adapters.tensorflow import _tensors
+
+    cards = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in (1, 3)]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: cards)
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda card: None)
+    monkeypatch.setattr(_tensors, "_cards", _tensors._cards.__wrapped__)
+    assert [_tensors.describe(f"/GPU:{i}") for i in (0, 1)] == ["cuda:1", "cuda:3"]
+    assert (_tensors._own_number(3), _tensors.current_gpu()) == (1, 1)
+    with pytest.raises(ValueError, match="set_visible_devices"):
+        xops.interop.to(tf.ones(1), device="cuda:2")
+
+
+def test_running_out_of_memory_names_tensorflows_setting():
+    from interop._compile import raise_if_out_of_memory
+
+    with pytest.raises(MemoryError, match="TF_FORCE_GPU_ALLOW_GROWTH"):
+        raise_if_out_of_memory(RuntimeError("RESOURCE_EXHAUSTED"))

@@ -8,8 +8,10 @@ from graph_cases import CASES, DURATIONS, X, fixed_length
 from hypothesis import given
 from strategies import patterns
 from support import assert_close, run_code
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import xops
 from interop._adapters.torch._graph import operator
@@ -51,6 +53,8 @@ def fresh_compiler():
 @EACH
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_without_a_graph_break(case, dynamic):
+    if case.__name__ == "wrapped" and torch.__version__ < (2, 11):
+        pytest.skip("this torch cannot return a dict from a function that it does not read")
     compiled = torch.compile(case, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_as_eager(compiled, case)
     assert_as_eager(compiled, case, X.repeat(2, 1), [DURATIONS[0].repeat(2, 1)])
@@ -93,7 +97,7 @@ def test_a_stored_recipe_of_version_1_still_runs():
     frames, length = operator([torch.tensor([1, 2])], [4], json.dumps(recipe))
     assert (frames.tolist(), length.item()) == ([1, 1, 2, 7], 3)
     with pytest.raises(ValueError, match="newer xops"):
-        operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 2}))
+        operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 3}))
 
 
 @EACH
@@ -245,3 +249,115 @@ def test_a_view_from_the_end_compiles_once_for_all_sizes():
     with torch.compiler.set_stance("fail_on_recompile"):
         x = torch.rand(6, 9)
         assert_close(compiled(x), x[:, -1].numpy(), 0)
+
+
+@pytest.mark.parametrize("budget", [0, 0.5, 1])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_recomputed_draw_has_the_gradient_of_the_class_that_was_returned(budget, checkpointed):
+    def draw(x):
+        return xops.categorical(logits=x * 2, return_logprobs=True)
+
+    def model(x):
+        return checkpoint(draw, x, use_reentrant=False) if checkpointed else draw(x)
+
+    x = torch.zeros(64, 50, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        samples, logprobs = torch.compile(
+            model, fullgraph=True, backend="aot_eager_decomp_partition"
+        )(x)
+        logprobs.sum().backward()
+    assert x.grad.argmax(1).tolist() == samples.tolist()
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, v: xops.categorical(logits=x, seed=1, top_p=v, min_p=v / 9, temperature=v),
+        lambda x, v: xops.filter_logits(x[0], top_p=[v, 1.0, v / 2]),
+        lambda x, v: xops.expand(x, [1, 0], max_len=2, pad_value=v),
+        lambda x, v: xops.gaussian_expand(x, [1, 2], delta=v),
+        lambda x, v: xops.pool_by_duration(x, [2], ignore=v),
+        lambda x, v: xops.scale_durations(x.abs() * 99, v),
+    ],
+    ids=["categorical", "list", "pad_value", "delta", "ignore", "scale"],
+)
+def test_new_floats_do_not_compile_again(op):
+    compiled, x = torch.compile(op, fullgraph=True, backend="aot_eager"), torch.tensor(X)
+    compiled(x, 0.99), compiled(x, 0.98)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for value in (0.05 + 0.07 * i for i in range(12)):
+            assert torch.equal(compiled(x, value), op(x, value))
+
+
+@EACH
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorized_jacobian(case, strategy):
+    def first(x):
+        return case(x, torch.tensor(DURATIONS[1]))[0]
+
+    jacobian, x = torch.autograd.functional.jacobian, torch.tensor(X)
+    assert_close(jacobian(first, x, vectorize=True, strategy=strategy), jacobian(first, x).numpy())
+
+
+def test_a_vectorized_hessian():
+    def total(x):
+        return xops.expand(x, [2, 0, 1]).square().sum()
+
+    found = torch.autograd.functional.hessian(total, torch.ones(3), vectorize=True)
+    assert found.tolist() == [[4, 0, 0], [0, 0, 0], [0, 0, 2]]
+
+
+@pytest.mark.host_only
+@EACH
+def test_no_values_come_from_meta_or_fake_tensors(path, case):
+    x, d = torch.tensor(X), torch.tensor(DURATIONS[0])
+
+    def op(x, d):
+        return case(x, d) if case.__name__ != "slices" else xops.select(x, 0, d[0, 0])
+
+    for data in (x, X, x.clone().requires_grad_())[: 1 if case.__name__ == "wrapped" else 3]:
+        with pytest.raises(ValueError, match=r"on meta.*runs on cpu"):
+            op(data, d.to("meta"))
+    with pytest.raises(ValueError, match="fake of cpu"):
+        xops.expand(X, FakeTensorMode().from_tensor(d))
+
+
+@pytest.mark.host_only
+@EACH
+def test_an_op_leaves_no_trace_on_its_inputs(path, case):
+    x, d = torch.tensor(X, requires_grad=True), torch.tensor(DURATIONS[0])
+    hidden = x * 1
+    loss(case(hidden, d)).backward()
+    case(x.detach(), d), xops.interop.to(d, "numpy", copy=True), xops.expand(X, d)
+    for tensor in (x, hidden, d):
+        assert tensor.untyped_storage().resizable()
+        assert tensor._version == 0
+
+
+@pytest.mark.host_only
+def test_tensors_with_no_memory(path):
+    x, d = torch.tensor(X, requires_grad=True), torch.tensor(DURATIONS[0])
+    xops.expand(x, d).sgn().sum().backward()
+    assert not x.grad.any()
+    (gradient,) = torch.autograd.grad(xops.expand(x, d).abs().sum(), x, create_graph=True)
+    gradient.square().sum().backward()
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        xops.select(freed, 0, 1)
+
+
+@pytest.mark.parametrize("budget", [0, 0.5])
+def test_a_compiled_draw_with_no_gradient_under_a_budget(budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        draw = torch.compile(lambda x: xops.categorical(logits=x), backend="aot_eager")
+        assert len(draw(torch.zeros(99, 99)).unique()) > 9
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_sampler_draws_afresh(strict):
+    module, example = Module(lambda x, d: xops.categorical(logits=x)), (torch.zeros(8, 999), 0)
+    stored = io.BytesIO()
+    torch.export.save(torch.export.export(module, example, strict=strict), stored)
+    sample = torch.export.load(stored).module()
+    assert sample(*example).tolist() != sample(*example).tolist()

@@ -31,7 +31,7 @@ CALLS = {
     "slice": (lambda x, d: xops.strided_slice(x, [2], [1], [9], [2]), 0),
     "categorical": (lambda x, d: xops.categorical(logits=x, seed=d, return_logprobs=True), 1),
     "categorical, unchecked": (lambda x, d: xops.categorical(logits=x, seed=1, check=False), 0),
-    "filter_logits": (lambda x, d: xops.filter_logits(x, temperature=d), 0),
+    "filter_logits": (lambda x, d: xops.filter_logits(x, temperature=d), 1),
 }
 
 

@@ -2,10 +2,14 @@
 
 import concurrent.futures
 import gc
+import re
+import sys
+import weakref
 
 import jax
 import numpy as np
 import pytest
+from harness import ROOT, machine
 from harness.native import values
 from support import assert_same, tensor
 
@@ -173,3 +177,72 @@ def test_sums_under_jit_do_not_copy_the_frames(batch):
             compiled = jax.jit(add_up).lower(frames, d).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < frames.nbytes / 2
         assert_same(compiled(frames, d), np.full((*batch, 8, 64), 32, "f4"))
+
+
+def test_dropping_a_result_runs_no_python(framework):
+    # Python swallows a Ctrl-C that comes while a finalizer runs.
+    held = [xops.expand(tensor(framework, filled(1)), LARGE), interop.wrap(lambda x: x)]
+    held[1](filled(1))
+    xops.clear_cache()
+    held.append(xops.expand(tensor(framework, filled(1)), LARGE))
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        held.clear()
+        gc.collect(0)
+    finally:
+        sys.setprofile(None)
+    assert not [
+        name for name in files if name.startswith(str(ROOT / "interop")) or "weakref" in name
+    ]
+
+
+def test_no_finalizer_is_written_in_python():
+    source = "".join(
+        p.read_text() for name in ("xops", "interop") for p in ROOT.glob(f"{name}/**/*.py")
+    )
+    assert not re.search(r"def __del__|weakref\.(finalize|Weak)", source)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("layout", ["plain", "transposed", "float8"])
+def test_an_array_that_was_shared_twice_is_freed(target, path, layout):
+    if (target, layout) == ("tensorflow", "float8"):
+        pytest.skip("it has no float8")
+    array = aligned_copy(np.ones((4, 16), jax.numpy.float8_e5m2 if layout == "float8" else "f4"))
+    memory = weakref.ref(array.base)
+    shared = [interop.to(array.T if layout == "transposed" else array, target) for _ in range(2)]
+    del array, shared[0]
+    assert (values(interop.to(shared[0], "numpy")) == 1).all()
+    del shared
+    gc.collect()
+    assert memory() is None
+
+
+@pytest.mark.needs("torch", "paddle")
+def test_two_imports_of_one_address_by_dlpack_do_not_displace_each_other(device_path):
+    array = aligned_copy(np.arange(64, dtype="f4"))
+    memory, x = weakref.ref(array.base), interop.to(array, "torch")
+    shared = [interop.to(given, "paddle") for given in (x, x, x[:8])]
+    assert [interop.shares_memory(x, y) for y in shared] == [True, True, False]
+    assert values(shared[2]).tolist() == list(range(8))
+    del array, x, shared
+    gc.collect()
+    assert memory() is None
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "gaussian_expand(np.ones((10000, 4, 256), 'f4'), np.full((10000, 4), 2))",
+        "scale_durations(np.ones((5000000, 1), 'f4'), rounding='cumulative')",
+        "gaussian_expand(np.ones((1, 1, 1), 'f4'), [[5000000]])",
+        "scale_durations(np.ones((17,) * 5 + (3,), 'f4'), rounding='cumulative')",
+    ],
+)
+def test_short_axes_do_not_multiply_memory(path, call):
+    xops.clear_cache()
+    machine.release_free_memory()
+    assert machine.peak_growth(lambda: eval(f"xops.{call}")) < 500e6

@@ -1,16 +1,9 @@
 """Imports, forks and many processes. Each test starts its own."""
 
 import concurrent.futures
-import socket
 
 import pytest
-from support import run, run_code
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from support import free_port, run, run_code
 
 
 def test_importing_touches_nothing():

@@ -179,3 +179,10 @@ def test_another_kind_of_mapping_is_left_as_it_was():
     original = collections.ChainMap({}, {"a": np.ones(2, "f4")})
     assert interop.framework_of(interop.to(original, "jax")["a"]) == "jax"
     assert interop.framework_of(original["a"]) == "numpy"
+
+
+@pytest.mark.needs("torch", "paddle")
+@pytest.mark.host_only
+def test_a_dtype_that_the_target_lacks_is_refused_on_either_path(path):
+    with pytest.raises(TypeError, match="uint16"):
+        interop.to(tensor("torch", np.ones(3, "u2")), "paddle")

@@ -20,7 +20,7 @@ CPU_BRANCHES = _operands.DeviceProgram.__init__
 
 @pytest.fixture
 def no_shortcuts(monkeypatch):
-    for op in list(_op._PUBLISHED.values()):
+    for op in _op._PUBLISHED.values():
         monkeypatch.setitem(vars(op), "cpu", None)
 
 

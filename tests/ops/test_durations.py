@@ -252,3 +252,27 @@ def test_ragged_batches_share_a_few_programs(op):
 @pytest.mark.parametrize("durations", [[0.1, 2.7, 0.2], [0.1] * 30])
 def test_gaussian_length_is_not_tipped_by_float64(path, durations):
     assert_close(xops.gaussian_expand(np.ones(len(durations)), durations), np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("call", "value", "words"),
+    [
+        (lambda x, v: xops.expand(x, [1, 0], pad_value=v), np.int32(300), "pad_value is 300"),
+        (
+            lambda x, v: xops.pool_by_duration(x, [2], reduce="sum", ignore=v),
+            np.float32(0.5),
+            "ignore is 0.5",
+        ),
+        (lambda x, v: xops.gaussian_expand(x, [1, 1], delta=v), np.float32(-1), "delta is -1"),
+        (lambda x, v: xops.filter_logits(x, top_p=v), np.float32(2), "top_p is 2"),
+    ],
+)
+def test_a_bad_option_that_comes_as_a_tensor(framework, path, call, value, words):
+    x = np.ones(2, "u1" if words.startswith(("pad", "ignore")) else "f4")
+    with pytest.raises(ValueError, match=words):
+        call(tensor(framework, x), tensor(framework, value))
+
+
+def test_a_flag_that_comes_as_a_tensor(framework, path):
+    x, no = tensor(framework, np.ones(2, "f4")), tensor(framework, False)
+    assert values(xops.expand(x, [-1, 1], max_len=2, check=no)).tolist() == [1, 0]

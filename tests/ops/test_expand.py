@@ -256,3 +256,31 @@ def test_lists_of_tensors(differentiable):
 def test_a_trace_never_wraps_wide_integers():
     with pytest.raises(ValueError, match="jax_enable_x64"):
         jax.jit(lambda d: xops.expand(np.array([2**40 + 1]), d, max_len=1))(jnp.ones(1, int))
+
+
+@pytest.mark.parametrize("module", [xops, reference], ids=["xops", "reference"])
+def test_one_duration_for_every_token(module):
+    assert module.expand(np.arange(3.0), 2).tolist() == [0, 0, 1, 1, 2, 2]
+    frames, length = module.expand(np.eye(2), 2, axis=-1, max_len=3, return_lengths=True)
+    assert (frames.tolist(), length.tolist()) == ([[1, 1, 0], [0, 0, 1]], 3)
+    with pytest.raises(ValueError, match="expected axis"):
+        module.expand(np.eye(2), 2)
+    with pytest.raises(ValueError, match=r"is -1|negative"):
+        module.expand(np.ones(2), -1)
+
+
+def test_one_duration_as_a_tensor_and_with_a_gradient(differentiable, path):
+    x, three = np.arange(24, dtype="f4").reshape(2, 3, 4), tensor(differentiable, np.int32(3))
+    assert_same(xops.expand(tensor(differentiable, x), three, axis=1), x.repeat(3, 1))
+    (got,) = gradients(differentiable, lambda x: xops.expand(x, 2, axis=1), [x], x.repeat(2, 1))
+    assert_close(got, 2 * x, 0)
+
+
+def test_one_traced_duration():
+    assert jax.jit(lambda d: xops.expand(jnp.arange(2), d, max_len=5))(2).tolist() == [
+        0,
+        0,
+        1,
+        1,
+        0,
+    ]

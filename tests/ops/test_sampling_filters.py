@@ -176,3 +176,17 @@ def test_float64_logits_get_float64_options():
     assert_close(
         xops.filter_logits(np.array([1.0, 2.0]), temperature=0.7), [1 / 0.7, 2 / 0.7], 1e-14
     )
+
+
+@pytest.mark.parametrize("temperature", [1e35, 3e38])
+@pytest.mark.parametrize("options", [{}, {"top_k": 3, "top_p": 0.9, "min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "given", [{"logits": [0, -np.inf, -np.inf, 0]}, {"probs": [1, 0, 0, 1]}], ids=str
+)
+def test_a_forbidden_class_has_no_mass_at_any_temperature(temperature, options, given):
+    x = {name: np.array(row, "f4") for name, row in given.items()}
+    draws, logprobs = xops.categorical(
+        **x, temperature=temperature, num_samples=64, seed=0, return_logprobs=True, **options
+    )
+    assert set(draws) == {0, 3}
+    assert_close(logprobs, np.full(64, np.log(0.5)))

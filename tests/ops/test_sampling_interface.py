@@ -230,3 +230,12 @@ def test_traced_bad_rows_give_minus_one_and_spoil_no_gradient():
     assert_same(samples[1:], np.array([-1, -1], "i4"))
     assert np.isnan(logprobs[1:]).all()
     assert np.isfinite(gradient).all()
+
+
+def test_a_check_beside_a_seed_from_another_framework(frameworks, source, path):
+    seeds, bad = tensor(source, np.arange(6, dtype="i4")), LOGITS.copy()
+    bad[4] = np.nan
+    for name in frameworks:
+        assert draw(tensor(name, LOGITS), seed=seeds) == draw(seed=list(range(6)))
+        with pytest.raises(ValueError, match="Row 4 of logits"):
+            draw(tensor(name, bad), seed=seeds)

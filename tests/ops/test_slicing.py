@@ -326,3 +326,20 @@ def test_nothing_outside_the_tensor_is_read():
             assert xops.expand(grid, [2] * rows, max_len=99)[2 * rows - 1, -1] == x[-1]
             assert xops.pool_by_duration(grid, [1] * rows)[-1, -1] == x[-1]
     """)
+
+
+@pytest.mark.parametrize("copy", [True, None, False])
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, **o: xops.as_strided(x, (3,), (1,), **o),
+        lambda x, **o: xops.select(x, 0, 0, **o),
+        lambda x, **o: xops.strided_slice(x, [1], [0], [3], **o),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_mask_is_never_dropped_and_a_matrix_is_an_array(op, copy):
+    x = np.array([[1.0, 2, 3]])
+    with pytest.raises(TypeError, match="lose its mask"):
+        op(np.ma.array(x, mask=[[0, 1, 0]]), copy=copy)
+    assert_same(op(np.matrix(x), copy=copy), op(x))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from benchmarks import report
 from harness import native
-from released_cases import DRAWS, HERE, PROGRAMS, draws, outcome
+from released_cases import DRAWS, DURATIONS, HERE, PROGRAMS, X, draws, outcome
 from rich.console import Console
+from support import run_code
 
 import xops
 
@@ -26,10 +27,25 @@ def test_a_seed_gives_the_released_draws(path, name):
 @pytest.mark.host_only
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_released_torch_program_gives_its_results_and_gradients(path, name):
-    xops.select(native.tensor("torch", [0]), 0, 0)
+    import xops.torch  # noqa: F401
+
     program = native.load("torch").export.load(HERE / "programs" / f"{name}.pt2")
     for got, expected in zip(outcome(program.module()), stored("programs")[name], strict=True):
         np.testing.assert_allclose(got, expected, 1e-5, 1e-6)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("imports", ["torch, xops", "xops.torch, torch", "xops, torch, xops.torch"])
+def test_importing_is_enough_to_load_them(imports):
+    run_code(f"""
+        import {imports}
+        import json, pathlib
+        x, durations = torch.tensor({X.tolist()}), torch.tensor({DURATIONS.tolist()})
+        paths = sorted(pathlib.Path({str(HERE)!r}).glob("programs/*.pt2"))
+        programs = {{path.stem: torch.export.load(path) for path in paths}}
+        assert len(programs) == {len(PROGRAMS)}
+        assert programs["expand"].module()(x, durations)[0].tolist() == {stored("programs")["expand"][0]}
+    """)
 
 
 def test_every_op_has_a_released_program():

@@ -1,6 +1,7 @@
 """`alignment`: which token each frame belongs to, as a matrix."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +98,15 @@ def _abstract_eval(args: AlignmentArgs) -> list[Spec]:
     return [Spec(_shape(durations, length, dtype), dtype)]
 
 
-ALIGNMENT = publish(
+def _on_rows(
+    args: AlignmentArgs, local: Callable[[Any], Any], first_row: int
+) -> tuple[Op, Any] | None:
+    if args.durations.ndim < 2:
+        return None
+    return ALIGNMENT, args._replace(max_len=checks.common_length(args))
+
+
+ALIGNMENT: Op = publish(
     Op(
         "alignment",
         AlignmentArgs,
@@ -105,6 +114,7 @@ ALIGNMENT = publish(
         _abstract_eval,
         eager=_eager,
         cpu=_on_cpu,
+        on_rows=_on_rows,
         runtime_assert=checks.assert_durations,
     )
 )

@@ -9,7 +9,7 @@ from interop._extend import Array, Buffer, Call, Shape, row_windows
 from xops._buckets import FINE, MOST_ROWS, OCTAVES, bucket, result_bucket, vector
 from xops._checks import INT64
 from xops._durations import bucket_kernels as kernels
-from xops._durations.segment_sum import levels_for
+from xops._durations.segment_sum import MOST_SCATTERED, levels_for
 
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
@@ -71,12 +71,16 @@ def segment_sum(
 ) -> Call:
     first, last, count = row_windows(x, flat.frames, x.dtype)
     slots = result_bucket(flat.slots, flat.series * flat.width * x.dtype.itemsize, OCTAVES, 16)
+    in_order = kernels.pool_in_order(levels_for(flat.length))
+    is_long = flat.length > MOST_SCATTERED
+    if is_long and type(durations) is np.ndarray:
+        is_long = durations.max() > MOST_SCATTERED
     return Call(
-        kernels.pool,
+        in_order if is_long else kernels.pool,
         (*flat.operands(durations, slots, count), first, last, ignore),
         (slots, flat.series, mean),
         [(shape, x.dtype)],
-        deterministic=kernels.pool_in_order(levels_for(flat.length)),
+        deterministic=in_order,
     )
 
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from interop._extend import Array, Buffer, fetch, is_float, is_inexact
+from interop._extend import Array, Buffer, Spec, fetch, is_float, is_inexact
 from xops import _checks
 from xops._durations import kernels
 from xops._durations.kernels import MOST_FRAMES
@@ -24,6 +25,25 @@ def durations_array(durations: Any) -> Array:
     if durations.ndim == 0:
         raise ValueError("durations is a scalar; expected shape (*batch, T), one for each token.")
     return durations
+
+
+def token_axis(encodings: Array, axis: Any) -> int:
+    """Where one duration serves every token."""
+    if axis is None and encodings.ndim != 1:
+        raise ValueError(
+            f"durations is a scalar, and encodings has shape {encodings.shape}; expected axis, to "
+            "say which of those are the tokens. For (B, T, C), pass axis=1."
+        )
+    return _checks.axis_of("axis", 0 if axis is None else axis, encodings.ndim)
+
+
+def for_every_token(duration: Array, tokens: Any) -> Array:
+    if isinstance(duration, Spec) or tokens is None or hasattr(tokens, "node"):
+        return Spec((tokens,), duration.dtype)
+    if type(tokens) is int and _checks.is_concrete(duration):
+        return np.broadcast_to(fetch(duration), (tokens,))
+    # A size that JAX leaves open.
+    return jnp.broadcast_to(duration, (tokens,))
 
 
 def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: bool) -> int:
@@ -150,6 +170,18 @@ def graph_length(durations: Array, max_len: Any, check: bool) -> Any:
     return fixed_length(max_len)
 
 
+def with_length(args: Any, length: Any) -> Any:
+    """For a gradient, whose cotangent has the length. The call itself has made the checks."""
+    return args._replace(max_len=length, check=False) if type(length) is int else args
+
+
+def common_length(args: Any) -> Any:
+    """The length for all processes. Each checks all the durations, so that all raise or none."""
+    if args.max_len is not None and not args.check:
+        return args.max_len
+    return read_durations(durations_array(fetch(args.durations)), args.max_len, args.check)[1]
+
+
 def assert_durations(args: Any, results: Any, fractional: bool = False) -> tuple[Any, str] | None:
     if not args.check or _checks.is_concrete(args.durations):
         return None
@@ -157,11 +189,13 @@ def assert_durations(args: Any, results: Any, fractional: bool = False) -> tuple
     return kernels.is_countable(args.durations, fractional).all(), f"durations must be {expected}."
 
 
-def element(name: str, value: Any, dtype: np.dtype) -> Array:
-    """One number as a scalar of `dtype`, which must hold it. A traced one is cast in the kernel."""
+def element(name: str, value: Any, dtype: np.dtype, check: bool) -> Array:
+    """One number as a scalar of `dtype`, which must hold it. The kernel casts any other."""
     given = _checks.as_array(name, value)
     if given.ndim:
         raise ValueError(f"{name} has shape {given.shape}; expected one number.")
+    if type(given) is Buffer and given.dtype != dtype and check:
+        element(name, fetch(given), dtype, check)
     if not isinstance(given, np.ndarray) or given.dtype == dtype:
         return given
     number = given.item()

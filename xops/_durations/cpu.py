@@ -22,6 +22,7 @@ from xops._buckets import COARSE, FINE, LARGE, MOST_ROWS, OCTAVES, bucket, resul
 from xops._durations import checks
 from xops._durations import cpu_kernels as kernels
 from xops._durations.buckets import as_words
+from xops._durations.segment_sum import MOST_SCATTERED
 from xops._kernels import is_narrow_float
 
 _MOST_CACHED_TOKENS = 1 << 14
@@ -163,6 +164,8 @@ def segment_sum(
     if x.nbytes < least or x.size >= 1 << 30 or not counts.size or (across and axis != x.ndim - 1):
         return None
     runs = _Runs(counts.astype(np.int64), x.shape[axis])
+    if runs.length > MOST_SCATTERED and runs.counts.max() > MOST_SCATTERED:
+        return None
     if not across:
         return [_by_chunks(x, runs, mean, checks.resized(x.shape, axis, runs.tokens), across)]
     sums = _by_chunks(x, runs, mean, (runs.rows, runs.tokens, x.size // frames), across)

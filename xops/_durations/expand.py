@@ -1,6 +1,6 @@
 """`expand`: the length regulator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,10 +52,11 @@ def expand(
 
     Args:
         encodings: Starts with the batch axes of `durations`, and may have any further axes.
-        durations: `(*batch, T)` integers or whole floats, none negative.
+        durations: `(*batch, T)` integers or whole floats, none negative. Or one for every token,
+            which needs `axis` unless `encodings` has one axis.
         max_len: The length to pad or cut to. By default the longest row's; required under jit.
         axis: The token axis. By default the one after the batch axes; -1 serves `(B, C, T)`.
-        pad_value: What output_sharding a short row.
+        pad_value: What follows a short row.
         return_lengths: Whether to return `(frames, lengths)`, with the lengths capped at `L`.
         check: If False, or if the durations are traced, fractions are cut and negatives are 0.
     """
@@ -66,17 +67,29 @@ def expand(
 
 def _read(args: ExpandArgs) -> tuple[Array, Array, int]:
     encodings = _checks.as_array("encodings", args.encodings)
-    durations = checks.durations_array(args.durations)
+    durations = _checks.as_array("durations", args.durations)
+    if not durations.ndim:
+        tokens = encodings.shape[checks.token_axis(encodings, args.axis)]
+        durations = checks.for_every_token(durations, tokens)
+    _checks.require_real("durations", durations)
     axis = checks.sequence_axis("encodings", encodings, durations, args.axis, tokens=True)
     return encodings, durations, axis
 
 
-def _fill(pad: Any, dtype: np.dtype) -> Array | None:
-    return None if type(pad) is int and pad == 0 else checks.element("pad_value", pad, dtype)
+def _max_len(args: ExpandArgs, durations: Array) -> Any:
+    """A graph may leave the number of tokens open, and still know a multiple of it."""
+    tokens = durations.shape[-1]
+    if args.max_len is None and type(args.durations) is int and _checks.is_symbolic_size(tokens):
+        return tokens * max(args.durations, 0)
+    return args.max_len
+
+
+def _fill(pad: Any, dtype: np.dtype, check: bool = False) -> Array | None:
+    return None if type(pad) is int and pad == 0 else checks.element("pad_value", pad, dtype, check)
 
 
 def _exact(args: ExpandArgs, encodings: Array, durations: Array, axis: int, length: Any) -> Call:
-    pad, checked = args.pad_value, _fill(args.pad_value, encodings.dtype)
+    pad, checked = args.pad_value, _fill(args.pad_value, encodings.dtype, args.check)
     # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
     pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
     return Call(
@@ -90,7 +103,7 @@ def _exact(args: ExpandArgs, encodings: Array, durations: Array, axis: int, leng
 
 def _plan(args: ExpandArgs) -> Call:
     encodings, durations, axis = _read(args)
-    durations, length = checks.read_durations(durations, args.max_len, args.check)
+    durations, length = checks.read_durations(durations, _max_len(args, durations), args.check)
     checks.refuse_long(encodings, durations, axis, length)
     return _exact(args, encodings, durations, axis, length)
 
@@ -102,7 +115,7 @@ def _eager(args: ExpandArgs) -> Call:
     flat = buckets.Flat(shape, durations, axis, length)
     if not flat.fits:
         return _exact(args, encodings, durations, axis, length)
-    fill = _fill(args.pad_value, encodings.dtype)
+    fill = _fill(args.pad_value, encodings.dtype, args.check)
     return buckets.repeat(encodings, durations, flat, fill, shape, args.return_lengths)
 
 
@@ -122,7 +135,7 @@ def _eager_gradient(
     length = _buckets.bucket(length, _buckets.COARSE)
     padded_tokens = _buckets.padded_axes(encodings.shape, batch, axis, tokens)
     unsaved = Spec(_buckets.padded_shape(encodings.shape, padded_tokens), encodings.dtype)
-    forward = _exact(args, unsaved, durations, axis, length)
+    forward = _exact(args._replace(check=False), unsaved, durations, axis, length)
     results = [(encodings.shape, encodings.dtype, axis + 1), ((), forward.arrays[1].dtype, 0)]
     slots = (0, 1) if "encodings" in wanted else (1,)
     axes = [
@@ -154,12 +167,24 @@ def _gradient_on_cpu(
 
 def _abstract_eval(args: ExpandArgs) -> list[Spec]:
     encodings, durations, axis = _read(args)
-    length = checks.graph_length(durations, args.max_len, args.check)
+    length = checks.graph_length(durations, _max_len(args, durations), args.check)
     frames = Spec(checks.resized(encodings.shape, axis, length), encodings.dtype)
     return [frames, Spec(durations.shape[:-1], _checks.INT64)] if args.return_lengths else [frames]
 
 
-EXPAND = publish(
+def _on_rows(
+    args: ExpandArgs, local: Callable[[Any], Any], first_row: int
+) -> tuple[Op, Any] | None:
+    if not _checks.rank_of(args.durations) and not args.return_lengths:
+        return (EXPAND, args) if checks.token_axis(args.encodings, args.axis) else None
+    if _checks.rank_of(args.durations) < 2:
+        return None
+    return EXPAND, args._replace(
+        durations=local(args.durations), max_len=checks.common_length(args)
+    )
+
+
+EXPAND: Op = publish(
     Op(
         "expand",
         ExpandArgs,
@@ -172,6 +197,10 @@ EXPAND = publish(
         eager_vjp=_eager_gradient,
         cpu=_on_cpu,
         cpu_vjp=_gradient_on_cpu,
+        given_results=lambda args, frames: checks.with_length(
+            args, frames[0].shape[_read(args)[2]]
+        ),
+        on_rows=_on_rows,
         runtime_assert=checks.assert_durations,
         decomposition=decomposition("expand"),
     )

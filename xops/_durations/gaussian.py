@@ -1,7 +1,7 @@
 """`gaussian_expand`: a length regulator whose durations receive gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from interop._extend import (
     Array,
+    Buffer,
     Call,
     Kernel,
     Op,
@@ -17,6 +18,7 @@ from interop._extend import (
     Tensor,
     apply,
     entry_point,
+    fetch,
     publish,
     pull_back,
     run_on_cpu,
@@ -85,8 +87,9 @@ def _read(args: GaussianArgs) -> GaussianArgs:
     axis = checks.sequence_axis("encodings", encodings, durations, args.axis, tokens=True)
     delta = _checks.as_array("delta", args.delta)
     _checks.require_real("delta", delta)
-    if delta.ndim or (isinstance(delta, np.ndarray) and not 0 <= delta.item() < math.inf):
-        raise ValueError(f"delta is {args.delta}; expected one finite number, 0 or more.")
+    value = fetch(delta) if type(delta) is Buffer and args.check else delta
+    if delta.ndim or (isinstance(value, np.ndarray) and not 0 <= value.item() < math.inf):
+        raise ValueError(f"delta is {value}; expected one finite number, 0 or more.")
     mask = None if args.mask is None else _checks.as_array("mask", args.mask)
     if mask is not None and _checks.differ(mask.shape, durations.shape):
         raise ValueError(
@@ -128,7 +131,8 @@ def _buckets(args: GaussianArgs, shape: Shape) -> tuple[int, list[Axes | None]] 
         return None
     tokens = args.durations.shape[-1]
     # Short axes share one program only where the memory that this adds is small.
-    least = 32 if sizes[0] // args.max_len <= 1 << 12 else 1
+    series = sizes[0] // args.max_len
+    least = 32 if series * max(args.max_len, tokens, 64) <= 1 << 18 else 1
     tokens, length = bucket(tokens, COARSE, least), bucket(args.max_len, COARSE, 2 * least)
     rows = padded_axes(shape, batch, batch, tokens)
     return length, [padded_axes(shape, batch, axis, tokens), rows, None, rows]
@@ -172,11 +176,14 @@ def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
     return None
 
 
+def _given_results(args: GaussianArgs, results: Sequence[Array]) -> GaussianArgs:
+    return checks.with_length(args, results[0].shape[_read(args._replace(check=False)).axis])
+
+
 def _eager_gradients(
     args: GaussianArgs, wanted: Sequence[str], cotangents: Sequence[Array]
 ) -> Call | None:
-    args = _read(args)
-    args, shape = _checked(args._replace(max_len=cotangents[0].shape[args.axis], check=False))
+    args, shape = _checked(_given_results(args, cotangents))
     found = _buckets(args, shape)
     if found is None:
         return None
@@ -203,7 +210,21 @@ def _runtime_assert(args: GaussianArgs, results: Any) -> tuple[Any, str] | None:
     return checks.assert_durations(args, results, fractional=True)
 
 
-GAUSSIAN = publish(
+def _on_rows(
+    args: GaussianArgs, local: Callable[[Any], Any], first_row: int
+) -> tuple[Op, Any] | None:
+    if _checks.rank_of(args.durations) < 2:
+        return None
+    durations, real = (
+        x if x is None else _checks.as_array("durations", fetch(x))
+        for x in (args.durations, args.mask)
+    )
+    length = checks.read_fractions(durations, real, args.max_len, args.check)[2]
+    mask = None if args.mask is None else local(args.mask)
+    return GAUSSIAN, args._replace(durations=local(args.durations), mask=mask, max_len=length)
+
+
+GAUSSIAN: Op = publish(
     Op(
         "gaussian_expand",
         GaussianArgs,
@@ -213,6 +234,8 @@ GAUSSIAN = publish(
         eager=_eager,
         eager_vjp=_eager_gradients,
         cpu=_on_cpu,
+        given_results=_given_results,
+        on_rows=_on_rows,
         runtime_assert=_runtime_assert,
     )
 )

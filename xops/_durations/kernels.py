@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real, Shaped, UInt32
 
-from xops._durations.segment_sum import chunked_segment_sum, frame_tokens, levels_for
+from xops._durations.segment_sum import chunked_segment_sum, frame_tokens, levels_for, may_be_long
 from xops._kernels import (
     exactly,
     index_dtype,
@@ -115,6 +115,7 @@ def expand(
     """A `pad` of None is 0, for which the gradient needs no pass to mask the padding."""
     batch = durations.ndim - 1
     axis -= batch
+    in_order = in_order or may_be_long(length)
     in_order = in_order and jnp.issubdtype(encodings.dtype, jnp.inexact) and length != 0
 
     def repeat(x: Array, fill: Array, ends: Array, tokens: Array) -> Array:
@@ -168,6 +169,7 @@ def pool(
     in_order: bool = False,
 ) -> tuple[Array]:
     batch, length = durations.ndim - 1, frames.shape[axis]
+    in_order = in_order or may_be_long(length)
 
     def row(x: Array, row_durations: Array) -> Array:
         ends = token_ends(row_durations, length)

@@ -1,7 +1,7 @@
 """`pool_by_duration`: frames back to tokens, the transpose of `expand`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from interop._extend import Array, Call, Op, Shape, Spec, Tensor, apply, entry_point, publish
@@ -53,13 +53,17 @@ def _read(args: PoolArgs) -> PoolArgs:
         _checks.require_float("frames", frames)
     elif frames.dtype == bool:
         raise TypeError("frames has dtype bool; expected numbers. Cast it to an integer type.")
-    ignore = None if args.ignore is None else checks.element("ignore", args.ignore, frames.dtype)
+    ignore = (
+        None
+        if args.ignore is None
+        else checks.element("ignore", args.ignore, frames.dtype, args.check)
+    )
     return PoolArgs(frames, durations, axis, args.reduce, ignore, args.check)
 
 
-def _checked(args: PoolArgs, check: bool) -> tuple[PoolArgs, Shape]:
+def _checked(args: PoolArgs) -> tuple[PoolArgs, Shape]:
     """The arguments as a kernel takes them, and the result's shape."""
-    frames, durations, axis, reduce, ignore, _ = _read(args)
+    frames, durations, axis, reduce, ignore, check = _read(args)
     durations, _ = checks.read_durations(durations, frames.shape[axis], check)
     shape = checks.refuse_long(frames, durations, axis, durations.shape[-1])
     return PoolArgs(frames, durations, axis, reduce, ignore, check), shape
@@ -76,7 +80,7 @@ def _exact(args: PoolArgs) -> Call:
 
 
 def _plan(args: PoolArgs) -> Call:
-    return _exact(_checked(args, args.check)[0])
+    return _exact(_checked(args)[0])
 
 
 def _flat(args: PoolArgs) -> buckets.Flat:
@@ -84,7 +88,7 @@ def _flat(args: PoolArgs) -> buckets.Flat:
 
 
 def _eager(args: PoolArgs) -> Call:
-    args, shape = _checked(args, args.check)
+    args, shape = _checked(args)
     flat, mean = _flat(args), args.reduce == "mean"
     if not flat.fits:
         return _exact(args)
@@ -94,7 +98,7 @@ def _eager(args: PoolArgs) -> Call:
 def _eager_gradient(
     args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array]
 ) -> Call | None:
-    args, _ = _checked(args, check=False)
+    args, _ = _checked(args._replace(check=False))
     flat, mean = _flat(args), args.reduce == "mean"
     if not flat.fits:
         return None
@@ -104,7 +108,7 @@ def _eager_gradient(
 def _on_cpu(args: PoolArgs) -> Sequence[Array] | None:
     if args.ignore is not None:
         return None
-    args, _ = _checked(args, args.check)
+    args, _ = _checked(args)
     return cpu.segment_sum(args.frames, args.durations, args.axis, args.reduce == "mean")
 
 
@@ -113,7 +117,15 @@ def _abstract_eval(args: PoolArgs) -> list[Spec]:
     return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), frames.dtype)]
 
 
-POOL = publish(
+def _on_rows(args: PoolArgs, local: Callable[[Any], Any], first_row: int) -> tuple[Op, Any] | None:
+    if _checks.rank_of(args.durations) < 2:
+        return None
+    return POOL if args.ignore is None else POOL_IGNORING, args._replace(
+        durations=local(args.durations)
+    )
+
+
+POOL: Op = publish(
     Op(
         "pool_by_duration",
         PoolArgs,
@@ -124,8 +136,9 @@ POOL = publish(
         eager=_eager,
         eager_vjp=_eager_gradient,
         cpu=_on_cpu,
+        on_rows=_on_rows,
         runtime_assert=checks.assert_durations,
     )
 )
 # Its gradient depends on the frames, which must then be kept.
-POOL_IGNORING = publish(dataclasses.replace(POOL, name="pool_ignoring", linear=False))
+POOL_IGNORING: Op = publish(dataclasses.replace(POOL, name="pool_ignoring", linear=False))

@@ -1,6 +1,7 @@
 """`scale_durations`: whole durations from predicted ones."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,7 +176,13 @@ def _runtime_assert(args: ScaleArgs, results: Any) -> tuple[Any, str] | None:
     return (kernels.scales_cleanly(*_read(args)), complaint) if args.check else None
 
 
-SCALE = publish(
+def _on_rows(args: ScaleArgs, local: Callable[[Any], Any], first_row: int) -> tuple[Op, Any] | None:
+    if args.durations.ndim < 2:
+        return None
+    return SCALE, args._replace(scale=local(args.scale)) if _checks.rank_of(args.scale) else args
+
+
+SCALE: Op = publish(
     Op(
         "scale_durations",
         ScaleArgs,
@@ -183,6 +190,7 @@ SCALE = publish(
         lambda args: [Spec(_read(args)[0].shape, INT64)],
         indices=(0,),
         eager=_eager,
+        on_rows=_on_rows,
         runtime_assert=_runtime_assert,
         decomposition=decomposition("scale_durations"),
     )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +13,14 @@ from xops._kernels import take
 # On an H100, reading 20 frames for each token is as quick as a scatter, and 64 eight times slower.
 _CHUNK = 16
 
+MOST_SCATTERED = 4096
+"""A scatter adds one row after another, so its error grows with a run. Longer ones go by chunks."""
+
 Read = Callable[[Int[Array, " n"]], Shaped[Array, "n ..."]]
+
+
+def may_be_long(length: Any) -> bool:
+    return type(length) is not int or length > MOST_SCATTERED
 
 
 def frame_tokens(ends: Int[Array, " tokens"], length: int) -> Int[Array, " length"]:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
 
 from interop._extend import (
     Array,
@@ -13,6 +16,7 @@ from interop._extend import (
     Tensor,
     apply,
     entry_point,
+    fetch,
     is_recorded,
     publish,
     run_on_cpu,
@@ -158,7 +162,7 @@ def filter_logits(
     return apply(FILTER, FilterArgs(logits, temperature, top_k, top_p, min_p))[0]
 
 
-def _plan_draw(args: DrawArgs, with_logprobs: bool = False) -> Call:
+def _plan_draw(args: DrawArgs, with_logprobs: bool = False, first_row: Array = None) -> Call:
     x = checks.read_data(args.x, args.is_probs)
     batch = x.shape[:-1]
     count = checks.read_count(args.num_samples, args.replace, args.method)
@@ -174,7 +178,7 @@ def _plan_draw(args: DrawArgs, with_logprobs: bool = False) -> Call:
     distinct = None if args.replace else count
     return Call(
         sample.categorical,
-        (x, seed, step, *options),
+        (x, seed, step, first_row, *options),
         (given, draws, with_logprobs, bool(args.check)),
         check=functools.partial(checks.verify, x, options, args.is_probs, distinct)
         if args.check
@@ -224,9 +228,38 @@ def _plan_filter(args: FilterArgs) -> Call:
     return Call(distribution.filter_logits, (logits, *options), (given,), output_sharding=sharding)
 
 
+def _eager_filter(args: FilterArgs) -> Call:
+    call = _plan_filter(args)
+    checks.refuse_bad_options(Options(*call.arrays[1:]))
+    return call
+
+
 def _filter_specs(args: FilterArgs) -> list[Spec]:
     logits = checks.read_data(args.logits, probs=False)
     return [Spec(logits.shape, _checks.at_least_float32(logits.dtype))]
+
+
+def _local_rows(args: Any, local: Callable[[Any], Any]) -> Any:
+    """`args` with this process's part of all that has one value for each row."""
+    per_row = {"key": 2, "seed": 1, "step": 1, "samples": 1, **dict.fromkeys(Options._fields, 1)}
+    given = {name: value for name, value in args._asdict().items() if name in per_row}
+    return args._replace(
+        **{n: local(v) for n, v in given.items() if _checks.rank_of(v) >= per_row[n]}
+    )
+
+
+def _draw_on_rows(args: DrawArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
+    # With one seed, each row's stream is set by its place in the whole batch.
+    first = np.array(first_row * math.prod(args.x.shape[1:-1]), np.uint32)
+    return (DRAW_FROM_ROW, (*_local_rows(args, local), first)) if args.x.ndim > 1 else None
+
+
+def _logprobs_on_rows(args: LogprobArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
+    return (LOGPROBS, _local_rows(args, local)) if args.x.ndim > 1 else None
+
+
+def _filter_on_rows(args: FilterArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
+    return (FILTER, _local_rows(args, local)) if args.logits.ndim > 1 else None
 
 
 DRAW = publish(
@@ -237,6 +270,7 @@ DRAW = publish(
         _draw_specs,
         indices=(0,),
         cpu=lambda args: cpu.draw(_plan_draw(args)),
+        on_rows=_draw_on_rows,
         runtime_assert=_assert_drawn,
     )
 )
@@ -249,9 +283,32 @@ DRAW_WITH_LOGPROBS = publish(
         cpu=_draw_with_logprobs_on_cpu,
     )
 )
-LOGPROBS = publish(
-    Op("logprobs", LogprobArgs, _plan_logprobs, _logprob_specs, ("x", "temperature"))
+DRAW_FROM_ROW = publish(
+    Op(
+        "categorical_from_row",
+        lambda *values: (DrawArgs(*values[:-1]), values[-1]),
+        lambda pair: _plan_draw(pair[0], first_row=fetch(pair[1])),
+        lambda pair: _draw_specs(pair[0]),
+    )
 )
-FILTER = publish(
-    Op("filter_logits", FilterArgs, _plan_filter, _filter_specs, ("logits", "temperature"))
+LOGPROBS: Op = publish(
+    Op(
+        "logprobs",
+        LogprobArgs,
+        _plan_logprobs,
+        _logprob_specs,
+        ("x", "temperature"),
+        on_rows=_logprobs_on_rows,
+    )
+)
+FILTER: Op = publish(
+    Op(
+        "filter_logits",
+        FilterArgs,
+        _plan_filter,
+        _filter_specs,
+        ("logits", "temperature"),
+        eager=_eager_filter,
+        on_rows=_filter_on_rows,
+    )
 )

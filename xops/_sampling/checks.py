@@ -144,6 +144,13 @@ def _read_options(
     return options, Input(probs, size, all_top_k)
 
 
+def refuse_bad_options(options: Options) -> None:
+    """For those on a device. The others were checked as they were read."""
+    for name, value in zip(options._fields, options, strict=True):
+        if value is not None and type(value) is not np.ndarray:
+            refuse_out_of_range(name, fetch(value))
+
+
 def _complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
     row = row.astype(np.float64)
     if np.isnan(row).any() or (row == np.inf).any():
@@ -160,9 +167,7 @@ def _complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
 
 def _refuse(x: Array, options: Options, probs: bool, distinct: int | None, row: int) -> None:
     # Options on a device are read only once a row has failed.
-    for name, value in zip(options._fields, options, strict=True):
-        if value is not None:
-            refuse_out_of_range(name, fetch(value))
+    refuse_bad_options(options)
     index = np.unravel_index(row, x.shape[:-1])
     name = "probs" if probs else "logits"
     where = f"Row {', '.join(map(str, index))} of {name}" if index else name

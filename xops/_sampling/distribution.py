@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xops._kernels import take_often
 from xops._sampling import filters
 from xops._sampling.batching import Control, Options, each_row
 from xops._sampling.blocks import Row, at_least, block_sums, real
@@ -43,6 +44,13 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
     return (each_row(one, x, Options(*options), given.nothing)[..., : x.shape[-1]],)
 
 
+def _at(x: Array, drawn: Array) -> Array:
+    if drawn.size < 4096:
+        return x[drawn]
+    # One class may take all the draws, and then its gradient is their sum.
+    return take_often(x.astype(jax.dtypes.canonicalize_dtype(jnp.float64)), drawn).astype(x.dtype)
+
+
 def logprobs(x: Array, *rest: Any) -> tuple[Array]:
     """The log-probabilities of `samples` under the filtered distribution. NaN for -1."""
     *options, samples, given = rest
@@ -56,7 +64,9 @@ def logprobs(x: Array, *rest: Any) -> tuple[Array]:
         x, row_max = jnp.where(good, real(x), 1), jnp.where(good, row.max, 1)
         if row.inverse_temperature is None:
             total = Row(x, row_max, None).masses().sum()
-            return jnp.where(good, jnp.log(x[drawn]) - jnp.log(row_max) - jnp.log(total), jnp.nan)
+            return jnp.where(
+                good, jnp.log(_at(x, drawn)) - jnp.log(row_max) - jnp.log(total), jnp.nan
+            )
         if given.probs:
             logs = jnp.log(jnp.where(x > 0, x, 1))
             x = jnp.where(good, row.values, 1) + (logs - lax.stop_gradient(logs))
@@ -67,13 +77,15 @@ def logprobs(x: Array, *rest: Any) -> tuple[Array]:
         inverse_temperature, filters_are_off = 1 / temperature, all(o is None for o in options[1:])
 
         def weigh(values: Array) -> Array:
-            weights = jnp.exp(jnp.maximum(values - row_max, -1e30) * inverse_temperature)
+            # -inf must not meet the temperature: its gradient would be NaN.
+            gaps = jnp.maximum(values - row_max, jnp.finfo(values.dtype).min)
+            weights = jnp.where(values > -jnp.inf, jnp.exp(gaps * inverse_temperature), 0)
             if filters_are_off:
                 return weights
             return weights * at_least(lax.stop_gradient(values), threshold)
 
         total = block_sums(x, weigh).sum()
-        found = jnp.where(greedy, 0, (x[drawn] - row_max) / temperature - jnp.log(total))
+        found = jnp.where(greedy, 0, (_at(x, drawn) - row_max) / temperature - jnp.log(total))
         return jnp.where(good, found, jnp.nan)
 
     return (each_row(one, x, Options(*options), given.nothing, samples),)

@@ -272,7 +272,13 @@ def _draw_row(
 
 
 def _draw(
-    x: Array, seed: Array, step: Array, options: Options, given: Input, draws: Draws
+    x: Array,
+    seed: Array,
+    step: Array,
+    first_row: Array | None,
+    options: Options,
+    given: Input,
+    draws: Draws,
 ) -> Int[Array, "..."]:
     x, options = lax.stop_gradient((x, options))
     batch = x.shape[:-1]
@@ -284,6 +290,7 @@ def _draw(
     rows = jnp.zeros(batch, jnp.uint32)
     if not seeds.low.ndim:
         rows = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
+        rows = rows if first_row is None else rows + first_row
     streams = open_stream(seeds, as_u64(step, draws.step_in_words), rows)
     streams = jax.tree.map(lambda word: jnp.broadcast_to(word, batch), streams)
 
@@ -313,9 +320,11 @@ def survey(x: Array, samples: Array, probs: bool) -> Int[Array, "2"]:
     return jnp.stack([jnp.where(failed.any(), failed.argmax(), -1), suspect]).astype(jnp.int32)
 
 
-def categorical(x: Array, seed: Array, step: Array, *rest: Any) -> tuple[Array, ...]:
+def categorical(
+    x: Array, seed: Array, step: Array, first_row: Array | None, *rest: Any
+) -> tuple[Array, ...]:
     """The draws; if asked for, their log-probabilities; and with `check`, a status."""
     *options, given, draws, with_logprobs, check = rest
-    samples = _draw(x, seed, step, Options(*options), given, draws)
+    samples = _draw(x, seed, step, first_row, Options(*options), given, draws)
     results = (samples, *(logprobs(x, *options, samples, given) if with_logprobs else ()))
     return (*results, survey(x, samples, given.probs)) if check else results

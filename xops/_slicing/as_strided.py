@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from interop._extend import (
     Array,
     Call,
@@ -90,11 +92,11 @@ def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tupl
 def _plan(args: AsStridedArgs) -> Call:
     x = _checks.as_array("x", args.x)
     shape, strides, offset = _read(x.shape, args.shape, args.strides, args.offset)
-    if not all(type(n) is int for n in x.shape):
-        raise ValueError(f"x has shape {x.shape}; expected fixed sizes, to check the pattern by.")
     _checks.refuse_oversize(shape, x.dtype.itemsize, x, memory.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
-    static = (memory.pattern(shape, strides),)
+    pattern = memory.pattern(shape, strides)
+    # Only a gather can do without the size of `x`, which a graph may leave open.
+    static = (pattern if all(type(n) is int for n in x.shape) else pattern._replace(overlaps=True),)
     return Call(kernels.strided, (x, low), static, output_sharding=(None,) * len(shape))
 
 
@@ -124,6 +126,24 @@ def _abstract_eval(args: AsStridedArgs) -> list[Spec]:
     return [Spec(_read(x.shape, args.shape, args.strides, args.offset)[0], x.dtype)]
 
 
+def _runtime_assert(args: AsStridedArgs, results: Any) -> tuple[Any, str] | None:
+    shape, strides, offset = _read(args.x.shape, args.shape, args.strides, args.offset)
+    if type(args.x.size) is int or 0 in shape:
+        return None
+    return jnp.asarray(args.x.size) > offset + extent(shape, strides)[
+        1
+    ], "as_strided reaches outside x."
+
+
 AS_STRIDED = publish(
-    Op("as_strided", AsStridedArgs, _plan, _abstract_eval, ("x",), linear=True, eager=_eager)
+    Op(
+        "as_strided",
+        AsStridedArgs,
+        _plan,
+        _abstract_eval,
+        ("x",),
+        linear=True,
+        eager=_eager,
+        runtime_assert=_runtime_assert,
+    )
 )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int, Shaped
 
-from xops._kernels import exactly, index_dtype, is_narrow_float
+from xops._kernels import exactly, index_dtype, is_narrow_float, take_often
 
 
 def strided_slice(
@@ -25,6 +25,24 @@ def strided_slice(
         return x
 
     return (exactly(move, (x,), lows),)
+
+
+def open_slice(x: Array, bounds: tuple[tuple[int, tuple[Any, Any, Any]], ...]) -> tuple[Array]:
+    """For sizes that a graph leaves open, to which the bounds are clamped when it runs."""
+
+    def move(x: Array) -> Array:
+        for axis, (start, end, stride) in bounds:
+            if stride < 0:
+                x, stride = lax.rev(x, (axis,)), -stride
+                start, end = (None if bound is None else -1 - bound for bound in (start, end))
+            # JAX holds an open size in 32 bits.
+            limits = [
+                b if b is None else max(min(b, 2**30), -(2**30)) for b in (start, end, stride)
+            ]
+            x = x[(slice(None),) * axis + (slice(*limits),)]
+        return x
+
+    return (exactly(move, (x,)),)
 
 
 def _fill_value(dtype: np.dtype) -> Any:
@@ -81,7 +99,7 @@ def _overlapping(flat: Shaped[Array, " n"], low: Array, steps: Sequence[tuple[in
     index = low + sum(
         lax.broadcasted_iota(low.dtype, sizes, i) * stride for i, (_, stride) in enumerate(steps)
     )
-    return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return take_often(flat, index)
 
 
 class Pattern(NamedTuple):

@@ -81,6 +81,8 @@ def _bounds(x: Array, args: SliceArgs) -> dict[int, bounds.Bounds]:
 
 def _plan_slice(args: SliceArgs) -> Call:
     x = _checks.as_array("x", args.x)
+    if not all(type(size) is int for size in x.shape):
+        return Call(kernels.open_slice, (x,), (tuple(_bounds(x, args).items()),))
     lows, steps = [], []
     for axis, entry in _bounds(x, args).items():
         start, size, stride = bounds.span(x.shape[axis], entry)
@@ -152,7 +154,15 @@ def _assert_index(args: SelectArgs, results: Any) -> tuple[Any, str]:
     return inside, "select's index is out of range."
 
 
-STRIDED_SLICE = publish(
+def _slice_on_rows(args: SliceArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
+    return None if 0 in _bounds(args.x, args) else (STRIDED_SLICE, args)
+
+
+def _select_on_rows(args: SelectArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
+    return (SELECT, args) if _checks.axis_of("dim", args.dim, args.x.ndim) else None
+
+
+STRIDED_SLICE: Op = publish(
     Op(
         "strided_slice",
         SliceArgs,
@@ -162,10 +172,11 @@ STRIDED_SLICE = publish(
         linear=True,
         eager=_eager_slice,
         cpu=lambda args: cpu.copy_part(_slice_of, *args),
+        on_rows=_slice_on_rows,
         decomposition=decomposition("strided_slice"),
     )
 )
-SELECT = publish(
+SELECT: Op = publish(
     Op(
         "select",
         SelectArgs,
@@ -175,6 +186,7 @@ SELECT = publish(
         linear=True,
         eager=_eager_select,
         cpu=lambda args: cpu.copy_part(_entry_of, *args),
+        on_rows=_select_on_rows,
         runtime_assert=_assert_index,
         decomposition=decomposition("select"),
     )

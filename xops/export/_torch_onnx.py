@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xops._checks import axis_of, choice
-from xops._durations.checks import ROUNDINGS
+from xops._durations.checks import ROUNDINGS, token_axis
 from xops._slicing.bounds import read_bounds
 
 
@@ -21,6 +21,8 @@ def expand(
     encodings: Tensor, durations: Any, max_len: Any, axis: Any, pad: Any, lengths: bool, _: bool
 ) -> tuple[Tensor, ...]:
     counts = _tensor(durations, encodings).long().clamp(min=0)
+    if not counts.ndim:
+        counts = counts.expand(encodings.shape[token_axis(encodings, axis)])
     batch = counts.ndim - 1
     axis = batch if axis is None else axis_of("axis", axis, encodings.ndim)
     ends, totals = counts.cumsum(-1), counts.sum(-1)

@@ -49,6 +49,10 @@ def expand(
     return_lengths: bool = False,
     check: bool = True,
 ) -> Any:
+    if not np.ndim(durations):
+        if axis is None and np.ndim(encodings) != 1:
+            raise ValueError("durations is a scalar; expected axis, to say which are the tokens.")
+        durations = np.full(np.shape(encodings)[axis or 0], durations)
     counts = _spans(durations, check)
     x, batch, axis = _sequence_first(encodings, counts, axis)
     length = _length(counts.sum(-1), max_len)
@@ -95,10 +99,10 @@ def alignment(
     durations: ArrayLike, *, max_len: int | None = None, dtype: Any = None, check: bool = True
 ) -> np.ndarray:
     shape = np.shape(durations)
-    identity = np.eye(shape[-1], dtype=np.float32 if dtype is None else dtype)
-    return expand(
-        np.broadcast_to(identity, (*shape, shape[-1])), durations, max_len=max_len, check=check
-    )
+    tokens = np.arange(shape[-1])
+    numbered = np.broadcast_to(tokens, shape)
+    frames = expand(numbered, durations, max_len=max_len, pad_value=-1, check=check)
+    return (frames[..., None] == tokens).astype(np.float32 if dtype is None else dtype)
 
 
 def pool_by_duration(

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from interop._adapters.paddle import _graph
-from interop._adapters.paddle._tensors import NAME, convert, device, spec
+from interop._adapters.paddle._tensors import NAME, convert, device, empty, spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._dispatch import run
 from interop._frameworks import PLAIN, adapter_named
@@ -35,13 +35,19 @@ class _Recorded(paddle.autograd.PyLayer):
         results = tuple(run(adapter_named(NAME), op, args))
         ctx.op, ctx.wanted, ctx.kept = op, wanted, kept
         ctx.devices = [device(x) for x in varied]
-        ctx.inexact = [is_inexact(spec(result).dtype) for result in results]
+        ctx.specs, ctx.device = list(map(spec, results)), device(results[0])
         ctx.mark_non_differentiable(*(r for r in results if not is_inexact(spec(r).dtype)))
+        # Under `paddle.grad`, Paddle 3.3 can crash while it makes zeros for an unused result.
+        ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        live = [c for c, inexact in zip(cotangents, ctx.inexact, strict=True) if inexact]
+        live = [
+            empty(like.shape, like.dtype, ctx.device)[0].zero_() if c is None else c
+            for c, like in zip(cotangents, ctx.specs, strict=True)
+            if is_inexact(like.dtype)
+        ]
         found = apply(VJP, vjp_arguments(ctx.op, ctx.kept, ctx.wanted, live))
         return tuple(
             g if device(g) == where else convert(g, where, spec(g).dtype, False)

@@ -20,7 +20,9 @@ class _CudaStream(Stream):
             paddle.device.get_stream_from_external(other, self._place).wait_event(self.record())
 
     def record(self) -> Event:
-        return self._stream.record_event(paddle.device.Event(self._place))
+        # An event belongs to whichever card is current.
+        with paddle.device.device_guard(f"gpu:{self._place.get_device_id()}"):
+            return self._stream.record_event()
 
 
 def stream(device: str) -> Stream:

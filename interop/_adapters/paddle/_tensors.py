@@ -1,5 +1,6 @@
 """The memory of Paddle tensors."""
 
+import dataclasses
 import math
 import sys
 from collections.abc import Sequence
@@ -8,18 +9,21 @@ from typing import Any
 import numpy as np
 import paddle
 
-from interop._dlpack import to_capsule
-from interop._frameworks import NOT_CONTIGUOUS
+from interop import _dlpack
+from interop._frameworks import NOT_CONTIGUOUS, adapter_named
 from interop._memory import (
     ALIGNMENT,
     DTYPES,
     EXTENDED,
+    address_of,
     array_at,
+    extent,
     may_overlap,
     strides_refusal,
     unsupported_dtype,
 )
 from interop._op import Buffer, Shape, Spec
+from interop._weak import WeakRegistry
 
 NAME = "paddle"
 MUTABLE = HAS_VIEWS = True
@@ -36,6 +40,15 @@ _FLOAT8 = {dtype for dtype in EXTENDED if dtype.itemsize == 1}
 _DLPACK_CPU = (1, 0)
 _CPU = paddle.CPUPlace()
 _DETERMINISTIC = "FLAGS_cudnn_deterministic"
+
+
+@dataclasses.dataclass
+class _Import:
+    tensor: Any
+    form: tuple[Any, ...]
+
+
+_IMPORTS: WeakRegistry[_Import] = WeakRegistry()
 
 
 def owns(cls: type) -> bool:
@@ -87,19 +100,29 @@ def to_host(x: Any) -> np.ndarray:
     return array_at(address, shape, dtype, x.detach(), strides)
 
 
+share = to_host
+
+
 def host_refusal(array: np.ndarray) -> str | None:
     return strides_refusal(array)
 
 
 def from_host(array: np.ndarray) -> Any:
+    """Not by DLPack: see `adopt`. And NumPy's deleter can deadlock a static graph's threads."""
     if array.dtype not in PADDLE_DTYPE:
         raise unsupported_dtype(array.dtype, "Paddle")
-    if array.flags.c_contiguous and array.size and array.dtype not in _FLOAT8:
-        # Paddle frees a DLPack import under a lock that its import takes too. If NumPy's deleter
-        # then waits for the GIL, as in a static graph's threads, the two deadlock.
-        bits = array.view(np.uint16) if array.dtype in EXTENDED else array
-        return paddle.Tensor(value=bits, place=_CPU, zero_copy=True)
-    return adopt(to_capsule(array))
+    if not array.size:
+        return empty(array.shape, array.dtype, "cpu")[0]
+    if not array.flags.c_contiguous:
+        strides = [stride // array.itemsize for stride in array.strides]
+        span = array_at(
+            address_of(array), (1 + extent(array.shape, strides)[1],), array.dtype, array
+        )
+        return paddle.as_strided(from_host(span), list(array.shape), strides)
+    if array.dtype in _FLOAT8:
+        return from_host(array.view(np.uint8)).view(PADDLE_DTYPE[array.dtype])
+    bits = array.view(np.uint16) if array.dtype in EXTENDED else array
+    return paddle.Tensor(value=bits, place=_CPU, zero_copy=True)
 
 
 class _Producer:
@@ -172,7 +195,25 @@ def export(x: Any) -> Any:
 
 
 def adopt(producer: Any) -> Any:
-    return paddle.from_dlpack(producer)
+    """Paddle keeps one deleter for each address, so a second import would leak the first."""
+    if not hasattr(producer, "__dlpack__"):
+        return paddle.from_dlpack(producer)
+    kind, card = producer.__dlpack_device__()
+    stream = None
+    if kind == _dlpack.CUDA:
+        stream = paddle.device.current_stream(paddle.CUDAPlace(card)).stream_base.raw_stream or 1
+    capsule = producer.__dlpack__(stream=stream)
+    fields = _dlpack.header(capsule)
+    address, form = fields.data, (fields.code, fields.bits, fields.shape[: fields.ndim])
+    first = _IMPORTS.get(address)
+    if first is None:
+        first = _IMPORTS.add(address, _Import(paddle.from_dlpack(capsule), form))
+    elif first.form != form:
+        through = adapter_named("jax")
+        return adopt(through.compact(through.adopt(producer)))
+    result = first.tensor.detach()
+    result._xops_import = first
+    return result
 
 
 def layout(x: Any) -> tuple[int, Sequence[int]]:

@@ -1,6 +1,7 @@
 """Any op inside a TensorFlow graph: as StableHLO where its sizes allow, and else as Python."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ from jax.experimental import jax2tf
 
 from interop import _runtime
 from interop._adapters.tensorflow._tensors import NAME, TF_DTYPE, spec
+from interop._derivatives import VJP
 from interop._dispatch import run
 from interop._frameworks import adapter_named
 from interop._jit import trace
+from interop._memory import is_inexact
 from interop._op import Op, Spec
 from interop._template import Template, describe_arguments
 
@@ -30,8 +33,10 @@ def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
         [f"n{axis}" if n is None else str(n) for axis, n in enumerate(tensor.shape)]
         for tensor in template.tensors
     ]
+    # A cotangent's sizes are those of a result, and may be any function of the others.
+    cotangents = len(op.arguments(*template.fill(names)).vectors) if op is VJP else 0
 
-    def traces() -> bool:
+    def shapes_of(fn: Callable[[Any], Sequence[Any]]) -> Sequence[Any] | None:
         scope = jax.export.SymbolicScope()
         specs = [
             jax.ShapeDtypeStruct(
@@ -40,20 +45,26 @@ def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
             for sizes, tensor in zip(names, template.tensors, strict=True)
         ]
         try:
-            jax.eval_shape(lambda *arrays: _trace(op, op.arguments(*template.fill(arrays))), *specs)
+            return jax.eval_shape(lambda *arrays: fn(op.arguments(*template.fill(arrays))), *specs)
         except Exception:  # A kernel that needs a size which is open can fail in any way.
-            return False
-        return True
+            return None
+
+    def traces() -> bool:
+        if cotangents:
+            results = shapes_of(lambda args: _trace(args.op, args.op.arguments(*args.values)))
+            for i, result in enumerate(r for r in results or () if is_inexact(r.dtype)):
+                names[i] = list(map(str, result.shape))
+        return shapes_of(functools.partial(_trace, op)) is not None
 
     if not traces():
         return None
     # Sizes that share a name are asserted to be equal, so each gets its own where it can.
-    for i, sizes in enumerate(names):
+    for i, sizes in enumerate(names[cotangents:]):
         for axis, shared in enumerate(sizes):
-            if not shared.isdigit() and sum(shared in other for other in names) > 1:
+            if not shared.isdigit() and sum(shared in other for other in names[cotangents:]) > 1:
                 sizes[axis] = f"{shared}_{i}"
                 sizes[axis] = sizes[axis] if traces() else shared
-    return [",".join(sizes) for sizes in names]
+    return [",".join(sizes) for sizes in names] if not cotangents or traces() else None
 
 
 def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """The memory of TensorFlow tensors and variables."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from interop import _dlpack
 from interop._memory import (
     DTYPES,
     aligned_copy,
+    is_inexact,
     row_major_refusal,
     row_major_strides,
     unsupported_dtype,
@@ -68,10 +70,33 @@ def _eager(x: Any) -> Any:
     return x
 
 
+@functools.cache
+def _cards() -> list[int]:
+    """CUDA's number for each of TensorFlow's GPUs, which counts only those that are visible."""
+    # Listing them fixes the choice for good.
+    tf.config.list_logical_devices()
+    return [
+        int(card.name.rpartition(":")[2])
+        for card in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(card) or [card]
+    ]
+
+
+def _own_number(card: int) -> int:
+    if card not in _cards():
+        raise ValueError(
+            f"TensorFlow cannot use cuda:{card}; expected one that it sees: {_cards()}. "
+            "See tf.config.set_visible_devices."
+        )
+    return _cards().index(card)
+
+
 def device(x: Any) -> str:
     # `.device` may name a GPU for an int32 tensor that lies in host memory.
     kind, _, card = _eager(x).backing_device.rpartition("device:")[2].partition(":")
-    return "cpu" if kind == "CPU" else f"{'cuda' if kind == 'GPU' else kind.lower()}:{card}"
+    if kind == "GPU":
+        return f"cuda:{_cards()[int(card)]}"
+    return "cpu" if kind == "CPU" else f"{kind.lower()}:{card}"
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -82,6 +107,7 @@ def to_host(x: Any) -> np.ndarray:
     return array
 
 
+share = to_host
 host_refusal = row_major_refusal
 
 
@@ -105,7 +131,10 @@ class _Producer:
 
     def __dlpack__(self, **options: Any) -> Any:
         synchronize(self._x)
-        return tf.experimental.dlpack.to_dlpack(self._x)
+        capsule = tf.experimental.dlpack.to_dlpack(self._x)
+        # TensorFlow writes its own number for the card.
+        _dlpack.header(capsule).device[1] = self.__dlpack_device__()[1]
+        return capsule
 
 
 def export(x: Any) -> Any:
@@ -117,6 +146,9 @@ def adopt(producer: Any) -> Any:
         # TensorFlow names no stream for the producer to order, so the data must be complete.
         producer.block_until_ready()
         producer = producer.__dlpack__()
+    place = _dlpack.header(producer).device
+    if place[0] == _dlpack.CUDA:
+        place[1] = _own_number(place[1])
     return tf.experimental.dlpack.from_dlpack(producer)
 
 
@@ -126,12 +158,27 @@ def buffer(x: Any) -> Buffer:
 
 
 def _scope(device: str) -> Any:
-    return tf.device("/CPU:0" if device == "cpu" else f"/GPU:{device.removeprefix('cuda:')}")
+    if device == "cpu":
+        return tf.device("/CPU:0")
+    if not device.startswith("cuda:"):
+        raise ValueError(f"The tensor is on {device}; expected the CPU or CUDA. Move it first.")
+    return tf.device(f"/GPU:{_own_number(int(device.removeprefix('cuda:')))}")
+
+
+def _copy_to(x: Any, to: str) -> Any:
+    """As float32 words: on a GPU, `DeepCopy` lacks most dtypes, and int32 stays on the host."""
+    found = spec(x)
+    if 0 in found.shape:
+        return empty(found.shape, found.dtype, to)[0]
+    # The last word may end past the tensor, but not past its cache line.
+    count = -(-math.prod(found.shape) * found.dtype.itemsize // 4)
+    words = _read_as(x, (count,), np.dtype(np.float32))
+    with _scope(to):
+        return _read_as(tf.raw_ops.DeepCopy(x=words), found.shape, found.dtype)
 
 
 def compact(x: Any) -> Any:
-    with _scope(device(x)):
-        return tf.raw_ops.DeepCopy(x=x)
+    return _copy_to(x, device(x))
 
 
 def _read_as(x: Any, shape: Shape, dtype: np.dtype) -> Any:
@@ -146,8 +193,13 @@ def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
         raise unsupported_dtype(dtype, "TensorFlow")
     # On a GPU it has `Empty` for few dtypes, and each size must fit int32.
     lines = math.prod(shape) * dtype.itemsize // 256 + 1
-    with _scope(device):
-        words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
+    try:
+        with _scope(device):
+            words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError(
+            f"TensorFlow has no room for {lines / 2**22:,.1f} GiB on {device}. Use a smaller batch."
+        ) from error
     return _read_as(words, shape, dtype), layout(words)[0]
 
 
@@ -183,29 +235,34 @@ def layout(x: Any) -> tuple[int, Sequence[int]]:
 
 def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
     x = _eager(x)
-    moves = to != device(x)
+    if TF_DTYPE[dtype] != x.dtype:
+        with _scope(device(x)):
+            x, copy = tf.cast(x, TF_DTYPE[dtype]), False
+    if copy or to != device(x):
+        return _copy_to(x, to)
+    # On a GPU this would take int32 to the host, and only floats have gradients.
     with _scope(to):
-        if TF_DTYPE[dtype] != x.dtype:
-            x = tf.cast(x, TF_DTYPE[dtype])
-        elif moves:
-            x = tf.identity(x)
-        elif copy:
-            x = compact(x)
-        return tf.stop_gradient(x)
+        return tf.stop_gradient(x) if is_inexact(dtype) else x
 
 
 def describe(value: object) -> str | None:
     if isinstance(value, tf.DType):
         return value.name
-    return value.to_string() if isinstance(value, tf.DeviceSpec) else None
+    if isinstance(value, str):
+        value = tf.DeviceSpec.from_string(value)
+    if not isinstance(value, tf.DeviceSpec):
+        return None
+    number = value.device_index or 0
+    is_card = value.device_type == "GPU" and number < len(_cards())
+    return f"cuda:{_cards()[number]}" if is_card else value.to_string()
 
 
 def gpu_count() -> int:
-    return len(tf.config.get_visible_devices("GPU"))
+    return 1 + max(_cards(), default=-1)
 
 
 def current_gpu() -> int:
-    return 0
+    return _cards()[0]
 
 
 def synchronize(x: Any) -> None:

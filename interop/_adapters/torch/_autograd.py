@@ -42,7 +42,7 @@ class Transformed(Recorded):
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         wanted = [i for i in ctx.differentiable if tangents[i] is not None]
         packed = jvp_arguments(ctx.op, _saved.restore(ctx), wanted, [tangents[i] for i in wanted])
-        results = iter(apply(JVP, packed) if wanted else ())
+        results = iter(_saved.apply_to_vectors(JVP, packed, len(wanted)) if wanted else ())
         return tuple(next(results, None) if inexact else None for inexact in ctx.inexact)
 
     @staticmethod

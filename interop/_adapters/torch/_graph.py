@@ -8,7 +8,7 @@ import torch
 
 from interop._adapters.torch import _saved
 from interop._adapters.torch._recipe import decode, encode
-from interop._adapters.torch._tensors import ADAPTER, TORCH_DTYPE, spec
+from interop._adapters.torch._tensors import ADAPTER, TORCH_DTYPE, no_values, spec
 from interop._dispatch import run
 from interop._op import Op
 
@@ -36,6 +36,10 @@ def operator(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list
 
 @operator.register_fake
 def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
+    for tensor in tensors:
+        # torch sends a call here if any one of its tensors is on meta.
+        if tensor.is_meta and not tensors[0].is_meta:
+            raise no_values(tensor, tensors[0].device)
     op, args = decode([spec(tensor) for tensor in tensors], sizes, recipe)
     return [
         tensors[0].new_empty(

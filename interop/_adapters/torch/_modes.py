@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from interop._adapters.torch import _autograd, _graph
+from interop._adapters.torch import _autograd, _distributed, _graph
+from interop._adapters.torch._tensors import PLAIN_TYPES, is_distributed
 from interop._frameworks import PLAIN
 from interop._op import Op
 
-_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _in_transform = torch._C._are_functorch_transforms_active
 
 
 def is_recorded(x: torch.Tensor) -> bool:
     if _graph.is_capturing() or _in_transform() or forward_ad._current_level >= 0:
         return True
-    return x.requires_grad and torch.is_grad_enabled()
+    return type(x) not in PLAIN_TYPES or (x.requires_grad and torch.is_grad_enabled())
 
 
 def in_current_mode(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -34,9 +34,11 @@ def in_current_mode(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         return _autograd.record(_autograd.Transformed, op, args)
     tracked = False
     for arg in args:
-        if type(arg) in _PLAIN_TYPES:
+        if type(arg) in PLAIN_TYPES:
             tracked, captured = tracked or arg.requires_grad, captured or arg.is_meta
         elif type(arg) not in PLAIN and isinstance(arg, torch.Tensor):
+            if is_distributed(arg):
+                return _distributed.apply_to_shards(op, args)
             tracked, captured = tracked or arg.requires_grad, True
     if captured:
         return _graph.call(op, args)

@@ -16,12 +16,14 @@ from interop._memory import DTYPES
 from interop._op import Op, Spec, published
 from interop._trees import fetch, refuse_listed
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds floats that come as tensors. A recipe without one is still written as 1."""
 
 
 def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
     tensors: list[torch.Tensor] = []
     sizes: list[Any] = []
+    versions = [1]
 
     def entry(arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -30,8 +32,13 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
         if isinstance(arg, torch.SymInt):
             sizes.append(arg)
             return {"size": len(sizes) - 1}
-        if isinstance(arg, torch.SymFloat | torch.SymBool):
-            return float(arg) if isinstance(arg, torch.SymFloat) else bool(arg)
+        if isinstance(arg, torch.SymFloat):
+            # To read it would fix the graph to this value. Arithmetic keeps it an input.
+            tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * arg)
+            versions.append(2)
+            return {"float": len(tensors) - 1}
+        if isinstance(arg, torch.SymBool):
+            return bool(arg)
         if adapter_of(arg) is not None:
             array = fetch(arg)
             return {"array": [array.dtype.name, array.shape, array.tobytes().hex()]}
@@ -51,8 +58,8 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             "string or a list of them."
         )
 
-    recipe = json.dumps({"version": VERSION, "op": entry(op), "args": list(map(entry, args))})
-    return tensors, sizes, recipe
+    call = {"op": entry(op), "args": list(map(entry, args))}
+    return tensors, sizes, json.dumps({"version": max(versions), **call})
 
 
 @bounded(1024)
@@ -72,6 +79,9 @@ def decode(tensors: Sequence[Any], sizes: Sequence[Any], recipe: str) -> tuple[O
         ((kind, body),) = entry.items()
         if kind == "tensor":
             return tensors[body]
+        if kind == "float":
+            is_real = type(tensors[body]) is torch.Tensor
+            return tensors[body].item() if is_real else tensors[body]
         if kind == "size":
             return sizes[body]
         if kind == "array":

@@ -11,6 +11,8 @@ from interop._dispatch import apply
 from interop._frameworks import PLAIN
 from interop._op import Op
 
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
 
 def save(
     ctx: Any, op: Op, args: Sequence[Any], results: Sequence[torch.Tensor]
@@ -40,6 +42,26 @@ def restore(ctx: Any) -> list[Any]:
     return args
 
 
+def apply_to_vectors(op: Op, args: Sequence[Any], count: int) -> Sequence[torch.Tensor]:
+    """`apply` for a derivative, whose first `count` arguments are the vectors.
+
+    `jacobian(vectorize=True)` and `is_grads_batched` batch those by torch's older vmap, which has
+    no hook for a function of ours. So they are taken apart here.
+    """
+    if torch.compiler.is_compiling() or not any(map(_is_batched, args[:count])):
+        return apply(op, args)
+    batched = next(filter(_is_batched, args[:count]))
+    # Removing a level that is not there gives the size that was asked for.
+    sizes = ((level, len(torch._remove_batch_dim(batched, level, 0, 0))) for level in range(1, 64))
+    level, size = next(found for found in sizes if found[1])
+    stacks = [torch._remove_batch_dim(vector, level, size, 0) for vector in args[:count]]
+    rows = [
+        apply_to_vectors(op, (*vectors, *args[count:]), count)
+        for vectors in zip(*stacks, strict=True)
+    ]
+    return [torch._add_batch_dim(torch.stack(c), 0, level) for c in zip(*rows, strict=True)]
+
+
 def gradients(
     ctx: Any, needed: Sequence[bool], cotangents: Sequence[torch.Tensor]
 ) -> list[torch.Tensor | None]:
@@ -48,7 +70,9 @@ def gradients(
     wanted = [i for i in ctx.differentiable if needed[i]]
     live = [c for c, inexact in zip(cotangents, ctx.inexact, strict=True) if inexact]
     if wanted and live:
-        results = apply(VJP, vjp_arguments(ctx.op, restore(ctx), wanted, live))
+        results = apply_to_vectors(
+            VJP, vjp_arguments(ctx.op, restore(ctx), wanted, live), len(live)
+        )
         for i, gradient in zip(wanted, results, strict=True):
             found[i] = gradient.to(ctx.differentiable[i])
     return found

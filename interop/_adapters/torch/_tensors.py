@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from interop._memory import (
     ALIGNMENT,
     DTYPES,
     EXTENDED,
+    array_at,
     strides_refusal,
     unsupported_dtype,
 )
@@ -22,12 +24,22 @@ ADAPTER: Any = sys.modules["interop._adapters.torch"]
 
 TORCH_DTYPE = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _BITS = {1: torch.uint8, 2: torch.int16}
 _DLPACK_CPU = (1, 0)
 
 
 def owns(cls: type) -> bool:
     return issubclass(cls, torch.Tensor)
+
+
+def is_distributed(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def whole(x: Any) -> Any:
+    return x.full_tensor() if is_distributed(x) else x
 
 
 def spec(x: torch.Tensor) -> Spec:
@@ -59,13 +71,48 @@ def _refuse_sparse(x: torch.Tensor) -> None:
         )
 
 
+def _refuse_stand_in(x: torch.Tensor) -> None:
+    if x.is_meta or isinstance(x, FakeTensor):
+        raise no_values(x, "cpu")
+
+
+def no_values(x: torch.Tensor, data_device: object) -> ValueError:
+    return ValueError(
+        f"A tensor is on meta{'' if x.is_meta else f', as a fake of {x.device}'}, and has no "
+        f"values, but the call runs on {data_device}. Put every tensor on meta, or none."
+    )
+
+
+def _with_memory(x: torch.Tensor) -> torch.Tensor:
+    """For a tensor at address 0. Autograd passes gradients of zero that way."""
+    if not x._is_zerotensor():
+        raise ValueError(
+            "The tensor's storage has been freed, as FSDP does between uses; expected one that "
+            "holds its values. Gather it first."
+        )
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+
+
 def to_host(x: torch.Tensor) -> np.ndarray:
-    try:
-        if x.is_cpu:
-            return x.numpy()
-    except (RuntimeError, TypeError):
-        pass
+    """Not `x.numpy()`, after which the caller could never resize the storage of `x`."""
+    is_plain = type(x) in PLAIN_TYPES and x.layout is torch.strided and not x.is_nested
+    if is_plain and x.is_cpu and x.dtype in _NUMPY_DTYPE and not (x.is_neg() or x.is_conj()):
+        strides = None if x.is_contiguous() else [n * x.itemsize for n in x.stride()]
+        try:
+            address = x.data_ptr()
+        except RuntimeError:  # Inside torch.func, a tensor wraps another.
+            return share(x.detach().clone())
+        if address or not x.numel():
+            return array_at(address, x.shape, _NUMPY_DTYPE[x.dtype], x, strides)
+        return to_host(_with_memory(x))
     _refuse_sparse(x)
+    _refuse_stand_in(x)
+    return share(whole(x).detach().to("cpu", copy=True))
+
+
+def share(x: torch.Tensor) -> np.ndarray:
+    _refuse_sparse(x)
+    _refuse_stand_in(x)
     dtype = spec(x).dtype
     if dtype in EXTENDED:
         return x.detach().resolve_neg().view(_BITS[dtype.itemsize]).numpy(force=True).view(dtype)
@@ -105,10 +152,16 @@ def buffer(x: torch.Tensor) -> Buffer:
     if x.layout is not torch.strided or x.is_nested or x.dtype not in _NUMPY_DTYPE:
         _refuse_sparse(x)
         raise unsupported_dtype(x.dtype)
+    if type(x) not in PLAIN_TYPES:
+        _refuse_stand_in(x)
+        x = whole(x)
     if x.is_neg() or (x.dtype.is_complex and x.is_conj()):
         x = x.detach().resolve_conj().resolve_neg()
     strides = None if x.is_contiguous() else tuple([n * x.itemsize for n in x.stride()])
-    return Buffer(ADAPTER, x, x.data_ptr(), tuple(x.shape), _NUMPY_DTYPE[x.dtype], x.ndim, strides)
+    address = x.data_ptr()
+    if not address and x.numel():
+        return buffer(_with_memory(x))
+    return Buffer(ADAPTER, x, address, tuple(x.shape), _NUMPY_DTYPE[x.dtype], x.ndim, strides)
 
 
 def compact(x: torch.Tensor) -> torch.Tensor:
@@ -173,8 +226,3 @@ def current_gpu() -> int:
 def synchronize(x: torch.Tensor) -> None:
     if not (x.is_cpu or x.is_meta):
         torch.accelerator.synchronize(x.device)
-
-
-def draw_key(like: torch.Tensor) -> Any:
-    # On the data's device, so that nothing waits, and as a torch op, so that a graph repeats it.
-    return torch.randint(1 << 32, (2,), device=like.device)
