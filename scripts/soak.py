@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
-from soaks import limits, traffic
+from soaks import limits, shapes, traffic
 
 SHORT = flags.DEFINE_bool("short", False, "1,000 calls and small jobs, whose times are not judged.")
 THREADS = flags.DEFINE_integer("threads", 4, "Threads that call at once.", lower_bound=1)
@@ -30,6 +30,7 @@ def main() -> int:
         *limits.refusals(),
         *traffic.interruptions(50 if short else 1000),
         *limits.scaling(1 if short else 32, timed=not short),
+        *shapes.awkward(5_000 if short else 2_000_000, frameworks, ["expand"] if short else ()),
         *traffic.mixed_calls(1_000 if short else 100_000, THREADS.value, frameworks),
     ]
     table = Table(

@@ -14,9 +14,9 @@ from numpy.random import Generator
 from rich.progress import track
 
 import xops
-from interop import _cpu
+from interop import _cpu, _operands
 from interop._compile import MOST_PROGRAMS
-from soaks import Finding
+from soaks import PATHS, Finding, on_path
 
 _STAGES = 10
 _new_sizes = itertools.count(1)
@@ -49,8 +49,16 @@ def _random_job(rng: Generator) -> Job:
 
 def _is_right(rng: Generator, frameworks: Sequence[str]) -> bool:
     data, call = _random_job(rng)
-    got = call(xops, native.tensor(str(rng.choice(frameworks)), data))
-    return bool(np.array_equal(native.values(got), call(xops.reference, data)))
+    name = str(rng.choice(frameworks))
+    given = native.tensor(name, data)
+    got = native.values(call(xops, given))
+    # An eager gradient in JAX is a trace, which would compile for each of these shapes.
+    if name not in ("numpy", "jax") and data.ndim == 3 and rng.random() < 0.2:
+        ones = native.tensor(name, np.ones_like(got))
+        (gradient,) = native.pull_back(name, lambda x: call(xops, x), [given], ones)
+        if native.values(gradient).sum() != call(xops.reference, np.ones_like(data)).sum():
+            return False
+    return bool(np.array_equal(got, call(xops.reference, data)))
 
 
 def mixed_calls(calls: int, threads: int, frameworks: Sequence[str]) -> Iterator[Finding]:
@@ -63,14 +71,17 @@ def mixed_calls(calls: int, threads: int, frameworks: Sequence[str]) -> Iterator
     wrong, memory, programs = 0, [], []
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for stage in track(range(_STAGES), "calling", transient=True):
-            wrong += sum(pool.map(work, range(stage * threads, (stage + 1) * threads)))
+            with on_path(PATHS[stage % 2]):
+                wrong += sum(pool.map(work, range(stage * threads, (stage + 1) * threads)))
             machine.release_free_memory()
             memory.append(machine.resident() >> 20)
-            programs.append(_cpu.program.cache_info().currsize)  # type: ignore[attr-defined]
+            programs.append(sum(m.program.cache_info().currsize for m in (_cpu, _operands)))
     yield Finding(
-        f"{each * _STAGES * threads:,} calls from {threads} threads", f"{wrong} wrong", not wrong
+        f"{each * _STAGES * threads:,} calls from {threads} threads, on both paths",
+        f"{wrong} wrong",
+        not wrong,
     )
-    yield Finding("programs held, by tenths", str(programs), max(programs) <= MOST_PROGRAMS)
+    yield Finding("programs held, by tenths", str(programs), max(programs) <= 2 * MOST_PROGRAMS)
     # Memory may rise until the cache is full. A short run is allowed 3 MB for each new program.
     allowed = 0.03 * memory[-1] + 3 * (programs[-1] - programs[_STAGES // 2])
     yield Finding(
@@ -89,9 +100,9 @@ def interruptions(count: int) -> Iterator[Finding]:
         if armed:
             raise KeyboardInterrupt
 
-    previous, hook = signal.signal(signal.SIGALRM, interrupt), sys.unraisablehook
-    # An interrupt inside a finaliser is printed and dropped.
-    sys.unraisablehook = lambda _: None
+    previous, hook, lost = signal.signal(signal.SIGALRM, interrupt), sys.unraisablehook, []
+    # An interrupt inside a finalizer comes here, and never reaches the program.
+    sys.unraisablehook = lambda unraisable: lost.append(unraisable.object)
     for delay in rng.uniform(1e-5, 1e-3, count):
         with contextlib.suppress(KeyboardInterrupt):
             armed = True
@@ -107,3 +118,6 @@ def interruptions(count: int) -> Iterator[Finding]:
     signal.signal(signal.SIGALRM, previous)
     sys.unraisablehook = hook
     yield Finding(f"calls after {count} interrupts and bad calls", f"{wrong} wrong", not wrong)
+    # JAX's own hook into the garbage collector can lose one too.
+    ours = [source for source in lost if "jax" not in str(getattr(source, "__module__", ""))]
+    yield Finding("interrupts that were swallowed", f"{len(ours)} lost", not ours)
