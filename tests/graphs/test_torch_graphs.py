@@ -70,6 +70,14 @@ def test_inductor_as_the_first_call_of_a_process():
         for d in torch.tensor([[[2, 0, 1], [1, 1, 0]], [[1, 3, 2], [0, 0, 4]]]):
             (got,) = torch.autograd.grad(model(x, d).sum(), x)
             torch.testing.assert_close(got, (2 * x).sin() * d[..., None])
+
+        for torch._functorch.config.activation_memory_budget in (0, 0.5):
+            torch.compiler.reset()
+            draw = torch.compile(lambda x: xops.categorical(logits=x * 2, return_logprobs=True))
+            x = torch.zeros(64, 50, requires_grad=True)
+            samples, logprobs = draw(x)
+            logprobs.sum().backward()
+            assert torch.equal(x.grad.argmax(1), samples)
     """)
 
 

@@ -2,8 +2,8 @@
 
 from interop._adapters.torch._entry import apply as apply
 from interop._adapters.torch._entry import call_opaque as call_opaque
+from interop._adapters.torch._entry import draw_key as draw_key
 from interop._adapters.torch._modes import is_recorded as is_recorded
-from interop._adapters.torch._random import draw_key as draw_key
 from interop._adapters.torch._stream import stream as stream
 from interop._adapters.torch._tensors import *  # noqa: F403
 from interop._adapters.torch._views import slice_view as slice_view

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from interop._adapters.torch._modes import in_current_mode
+from interop._adapters.torch._random import random_words, share_between_ranks
 from interop._op import Op
 
 
@@ -16,6 +17,15 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
 
         return opaque_apply(op.name, *args)
     return in_current_mode(op, args)
+
+
+def draw_key(like: torch.Tensor) -> Any:
+    # Not `is_exporting()`, which torch 2.11 answers with True in any compile.
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag:
+        from interop._adapters.torch._dynamo import lasting_key
+
+        return lasting_key(like)
+    return share_between_ranks(random_words(like), like)
 
 
 def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
