@@ -202,7 +202,8 @@ def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
         memory = compiled.memory_analysis()
         return memory.output_size_in_bytes + memory.temp_size_in_bytes
 
-    x, d = np.ones((33, 65, 256), "f4"), np.full((33, 65), 7, "i4")
+    # A JAX array, as on a device: an unaligned NumPy array can be copied first, which costs more.
+    x, d = jax.numpy.ones((33, 65, 256), "f4"), np.full((33, 65), 7, "i4")
     # The CPU's compiler is the one that is asked, so it gets the CPU's branches.
     monkeypatch.setattr(_operands.DeviceProgram, "__init__", CPU_BRANCHES)
     launched, launch = [], _operands.DeviceProgram.launch
