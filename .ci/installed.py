@@ -25,6 +25,21 @@ for array in (np.array, jax.numpy.array):
     assert xops.select(x, 0, -1) == 3
     assert xops.categorical(logits=x, temperature=0, seed=0) == 1
     assert xops.filter_logits(x, top_k=1).tolist() == [-np.inf, 3]
+    assert xops.monotonic_durations(array([[[1.0, 0], [1, 0], [0, 1]]])).tolist() == [[2, 1]]
+    logits, seen = array([[1.0, 3.0]]), array([[1]])
+    assert xops.adjust_logits(logits, generated=seen, repetition_penalty=2).tolist() == [[1, 1.5]]
+    assert xops.next_token(logits, temperature=0, seed=0).token.tolist() == [1]
+    drafted = xops.verify_draft(array([[[1.0, 3.0], [3.0, 1.0]]]), seen, temperature=0, seed=0)
+    assert drafted[0].tolist() == [[1, 0]]
     assert xops.nn.LengthRegulator(2)(x, d).tolist() == [1, 1]
     assert interop.wrap(jax.numpy.sum)(x) == 4
+
+xops.testing.crosscheck("select", lambda x, dim, index: x.take(index, dim))
+xops.testing.crosscheck("expand", xops.expand, framework="jax", trials=2)
+try:
+    xops.testing.crosscheck("categorical", lambda x, n: x.argmax(1)[:, None].repeat(n, 1))
+except AssertionError as error:
+    assert "Wrong distribution" in str(error), error
+else:
+    raise AssertionError("The cross-check took a greedy choice for a sampler.")
 print(f"xops {xops.__version__} runs as installed, on JAX {jax.__version__}.")

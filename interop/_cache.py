@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
-from interop import _pool, _streams
+from interop import _pool, _programs, _streams
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -51,6 +51,7 @@ def clear_cache() -> None:
     _streams.release(wait=True)
     for cache in _caches:
         cache.cache_clear()
+    _programs.clear()
     # Compiled programs sit in reference cycles.
     gc.collect()
     _pool.clear()

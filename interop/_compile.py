@@ -12,7 +12,10 @@ from interop import _runtime
 from interop._memory import KNOWN, WIDE, unsupported_dtype
 from interop._op import Kernel
 
-MOST_PROGRAMS = 256
+# What a program takes of the host's memory, for each character of its HLO: 12 MB for a sampler.
+_BYTES_PER_CHARACTER = 24
+
+Options = dict[str, Any]
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
@@ -60,8 +63,11 @@ class Program:
         with apart_from_caller(self._x64), jax.set_mesh(None), usual_promotion():
             yield
 
-    def build(self, device: Any, donated: Sequence[Any], options: dict[str, Any]) -> Any:
-        """XLA's executable. It takes the inputs, then memory to write each of `donated` into."""
+    def build(self, device: Any, donated: Sequence[Any], options: Sequence[Options]) -> Any:
+        """XLA's executable. It takes the inputs, then memory to write each of `donated` into.
+
+        XLA's options come and go with its versions, so the first of `options` that it knows holds.
+        """
         count, sharding = len(self._specs), jax.sharding.make_single_device_sharding(device)
         spares = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in donated]
 
@@ -76,16 +82,17 @@ class Program:
                 donate_argnums=range(count, count + len(spares)),
                 keep_unused=bool(spares),
             ).lower(*self._specs, *spares)
-            try:
-                return lowered.compile(options)
-            except RuntimeError as error:
-                # XLA's options come and go with its versions.
-                if "compile option" not in str(error):
-                    raise
+            for choice in options:
+                try:
+                    return lowered.compile(choice)
+                except RuntimeError as error:
+                    if not any(words in str(error) for words in ("compile option", *choice)):
+                        raise
             return lowered.compile()
 
-    def compile(self, device: Any, donated: Sequence[Any], options: dict[str, Any]) -> None:
+    def compile(self, device: Any, donated: Sequence[Any], options: Sequence[Options]) -> None:
         self._executable = self.build(device, donated, options)
+        self.footprint = _BYTES_PER_CHARACTER * len(self._executable.as_text() or "")
         self._is_wide = any(spec.dtype in WIDE for spec in (*self.inputs, *donated))
 
     def launch(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:

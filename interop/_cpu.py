@@ -1,5 +1,6 @@
 """The CPU's own path: NumPy views in, and writable NumPy arrays over XLA's results out."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -7,11 +8,11 @@ import jax
 import numpy as np
 
 from interop import _pool, _private_jax, _runtime
-from interop._cache import bounded
-from interop._compile import MOST_PROGRAMS, Program, nbytes, raise_if_out_of_memory
+from interop._compile import Program, nbytes, raise_if_out_of_memory
 from interop._frameworks import PLAIN, Adapter
-from interop._memory import aligned_copy, aligned_empty, array_at, shareable
+from interop._memory import address_of, aligned_copy, aligned_empty, array_at, shareable
 from interop._op import Call, Kernel, Op, Tensor, Tuning
+from interop._programs import cached
 from interop._trees import fetch, first_jax_array
 
 # From about here malloc gives memory back to the system, and a fresh result faults it in again:
@@ -50,14 +51,15 @@ class _CpuProgram(Program):
         small = reads + sum(map(nbytes, self.outputs)) < _PARALLEL_FROM
         self._may_stage = not small
         options = _OPTIONS | (_SERIAL if small else {}) | ({} if tuning.library else _NO_LIBRARY)
-        self.compile(_private_jax.host_device(), self.outputs[: self._reuses], options)
+        donated = self.outputs[:1] if self._reuses else []
+        self.compile(_private_jax.host_device(), donated, [options])
 
     def __call__(self, arrays: Sequence[Any], results: Sequence[Any] | None) -> list[np.ndarray]:
         if self._may_stage:
             arrays = [None if array is None else shareable(array) for array in arrays]
         if self._reuses:
             spare = _pool.take(self._kinds[0])
-            # XLA never writes into memory that it does not own, so this stands in for a spare.
+            # With no spare, XLA is offered NumPy's memory, declines it, and allocates its own.
             arrays = (*arrays, aligned_empty(*self._kinds[0]) if spare is None else spare)
         try:
             outputs = self.launch(arrays)
@@ -78,7 +80,7 @@ class _CpuProgram(Program):
         return views
 
 
-program = bounded(MOST_PROGRAMS)(_CpuProgram)
+program = cached(_CpuProgram)
 
 
 def _program_for(call: Call, x64: bool) -> _CpuProgram:
@@ -93,6 +95,16 @@ def prepare_on_cpu(call: Call) -> Callable[[np.ndarray], list[np.ndarray]]:
     # As a NumPy array, each would cost a call 5 us.
     rest = [_private_jax.put(aligned_copy(array), sharding, True) for array in call.arrays[1:]]
     return lambda first: compiled((first, *rest), results)
+
+
+def pooled_rows(rows: int, room: int, row: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A result for NumPy to fill. Those with the same `room` for rows reuse each other's memory."""
+    size = room * math.prod(row) * dtype.itemsize
+    if size < _REUSE_FROM:
+        return aligned_empty((rows, *row), dtype)
+    spare = _pool.take(size)
+    buffer = aligned_empty((room, *row), dtype) if spare is None else spare
+    return array_at(address_of(buffer), (rows, *row), dtype, _pool.lend(size, buffer, size))
 
 
 def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:

@@ -15,7 +15,8 @@ from interop import _dlpack, _private_jax, _streams
 from interop._compile import nbytes, raise_if_out_of_memory
 from interop._frameworks import Adapter, adapter_of_type, two_accelerators
 from interop._op import Buffer, Call, Op, Shape, Tensor
-from interop._operands import Place, lay_out, place_of, program
+from interop._operands import lay_out, program
+from interop._places import Place, place_of
 from interop._streams import Stream
 from interop._trees import first_jax_array
 
@@ -34,7 +35,7 @@ def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequenc
         if adapter is None:
             continue
         if adapter.NAME == "numpy":
-            # Only NumPy's own calls, under XOPS_PATH=device, take arrays for the device's.
+            # NumPy's memory counts as the device's only in NumPy's own calls: XOPS_PATH=device.
             is_here = adapter is backend and value.ndim > 0
         else:
             where = adapter.device(value)
@@ -69,9 +70,8 @@ def _run_call(
     deterministic = backend.is_deterministic()
     kernel = call.deterministic if deterministic and call.deterministic else call.kernel
     signature, operands = lay_out(call.arrays, place)
-    compiled = program(
-        kernel, call.static, signature, op.x64, place, deterministic, has_status, narrowed, is_jax
-    )
+    modes = (deterministic, has_status, narrowed, is_jax, call.tuning.branches)
+    compiled = program(kernel, call.static, signature, op.x64, place, *modes)
     results = call.results or compiled.results
     if is_jax:
         outputs = _launch(compiled, operands, place, streams)[0]
@@ -80,20 +80,22 @@ def _run_call(
             call.check(np.asarray(outputs[-1]))
         return tensors
 
-    homes: list[Buffer] = []
+    # The caller allocates each result, as a vector if it is a bucket, for XLA to write into.
+    targets: list[Buffer] = []
     for (shape, dtype), size, (_, wanted) in zip(
         compiled.results, compiled.nbytes, results, strict=True
     ):
         allocated = (size // wanted.itemsize,) if call.results else shape
         tensor, address = backend.empty(allocated, wanted, device)
-        homes += [Buffer(backend, tensor, address, shape, dtype, 0)]
-        operands += homes[-1:] if size else ()
+        targets += [Buffer(backend, tensor, address, shape, dtype, 0)]
+        operands += targets[-1:] if size else ()
     outputs, capsules = _launch(compiled, operands, place, streams)
 
     tensors = []
-    for home, output, capsule, result in zip(homes, outputs, capsules, results):  # noqa: B905
-        if 0 in home.shape or _dlpack.header(capsule).data == home.address:
-            tensors += [backend.leading(home.tensor, result[0]) if call.results else home.tensor]
+    for target, output, capsule, result in zip(targets, outputs, capsules, results):  # noqa: B905
+        if 0 in target.shape or _dlpack.header(capsule).data == target.address:
+            tensor = target.tensor
+            tensors += [backend.leading(tensor, result[0]) if call.results else tensor]
         else:
             tensors += [_copy_out(backend, streams[backend], place, output, capsule, result)]
     if call.check is not None:
@@ -115,7 +117,7 @@ def _launch(
         if type(operand) is not Buffer:
             continue
         layout = _dlpack.layout(operand.shape, operand.dtype, place.dlpack)
-        if i and operand is operands[i - 1]:
+        if i and operand is operands[i - 1]:  # Two windows that coincide share one import.
             arrays[i] = arrays[i - 1]
         elif operand.adapter.NAME == "jax":
             arrays[i] = _from_jax(operand, layout, place)

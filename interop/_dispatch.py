@@ -23,7 +23,7 @@ device_path_on_cpu = _wants_device_path()
 
 
 def choose_path(device: str | None) -> Path:
-    """The way for tensors on `device`. None is JAX's own affair: a trace, or a mesh."""
+    """The way for tensors on `device`. None means that JAX places them: a trace, or a mesh."""
     if device is None:
         return _jit.run
     return _cpu.run if device == "cpu" and not device_path_on_cpu else _device.run
@@ -59,17 +59,3 @@ def apply(op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
     if backend is None or backend.NAME == "numpy":
         backend = _backend_for_numpy(values)
     return backend.apply(op, values)
-
-
-def is_recorded(values: Sequence[Any]) -> bool:
-    """Whether a call on these values would go into a graph, or be kept for its gradient."""
-    for value in values:
-        adapter = None if type(value) in PLAIN else adapter_of(value)
-        if adapter is not None and adapter.is_recorded(value):
-            return True
-    return False
-
-
-def fresh_key(like: Any) -> Any:
-    """Two random words from the global generator of the framework of `like`, if it has one."""
-    return (adapter_of(like) or adapter_named("numpy")).draw_key(like)

@@ -11,6 +11,7 @@ from interop._memory import DTYPES, EXTENDED, array_at, row_major_strides
 
 CPU, CUDA = 1, 2
 """DLPack's device types."""
+HOST = (CPU, 0)
 
 _NAME = b"dltensor"
 _KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}

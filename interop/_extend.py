@@ -2,10 +2,20 @@
 
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
-from interop._cpu import prepare_on_cpu, run_on_cpu
+from interop._convert import to
+from interop._cpu import pooled_rows, prepare_on_cpu, run_on_cpu
 from interop._derivatives import pull_back
-from interop._dispatch import apply, fresh_key, is_recorded
-from interop._frameworks import NOT_CONTIGUOUS, Adapter, adapter_named, adapter_of
+from interop._dispatch import apply
+from interop._frameworks import (
+    Adapter,
+    adapter_named,
+    adapter_of,
+    fresh_key,
+    is_recorded,
+    is_symbolic,
+    key_from,
+)
+from interop._limits import memory_beside
 from interop._memory import (
     ALIGNMENT,
     KNOWN,
@@ -20,15 +30,14 @@ from interop._memory import (
     row_major_strides,
 )
 from interop._op import Array, Buffer, Call, Kernel, Op, Shape, Spec, Tensor, Tuning, publish
-from interop._runtime import memory_beside
 from interop._spelling import dtype_name, read_copy
+from interop._standard import Size, StandardOps, Symbol
 from interop._trees import fetch, is_key, leaves, snapshot
-from interop._windows import is_row_major, memory_at, placement, row_windows
+from interop._windows import is_row_major, memory_at, placement, row_major_copy, row_windows
 
 __all__ = [
     "ALIGNMENT",
     "KNOWN",
-    "NOT_CONTIGUOUS",
     "Adapter",
     "Array",
     "Buffer",
@@ -36,7 +45,10 @@ __all__ = [
     "Kernel",
     "Op",
     "Shape",
+    "Size",
     "Spec",
+    "StandardOps",
+    "Symbol",
     "Tensor",
     "Tuning",
     "adapter_named",
@@ -58,18 +70,23 @@ __all__ = [
     "is_key",
     "is_recorded",
     "is_row_major",
+    "is_symbolic",
+    "key_from",
     "leaves",
     "may_overlap",
     "memory_at",
     "memory_beside",
     "placement",
+    "pooled_rows",
     "prepare_on_cpu",
     "publish",
     "pull_back",
     "read_copy",
     "remembered",
+    "row_major_copy",
     "row_major_strides",
     "row_windows",
     "run_on_cpu",
     "snapshot",
+    "to",
 ]

@@ -102,6 +102,9 @@ class Adapter(Protocol):
     def draw_key(self, like: Tensor) -> Any:
         """Two 32-bit words from the framework's global generator. None if it has none."""
 
+    def key_from(self, generator: object) -> Any:
+        """The same from one of the framework's generators. None for any other object."""
+
     def slice_view(self, x: Tensor, index: tuple[int | slice, ...]) -> Tensor | str:
         """`x[index]` as a view, or why there is none."""
 
@@ -112,6 +115,9 @@ class Adapter(Protocol):
 
     def call_opaque(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(*args)`, which this framework's compiler runs as it is instead of reading it."""
+
+    def vjp(self, fn: Callable[..., Any], inputs: Sequence[Any], cotangent: Any) -> Sequence[Any]:
+        """This framework's own gradients of `fn`, or None for each that it lacks. Not in NumPy."""
 
 
 _MOST_TYPES = 512
@@ -181,3 +187,28 @@ def adapter_for(name: str, x: object) -> Adapter:
             "Convert it first, for example with numpy.asarray."
         )
     return adapter
+
+
+def is_recorded(values: Sequence[Any]) -> bool:
+    """Whether a call on these values would go into a graph, or be kept for its gradient."""
+    for value in values:
+        adapter = None if type(value) in PLAIN else adapter_of(value)
+        if adapter is not None and adapter.is_recorded(value):
+            return True
+    return False
+
+
+def fresh_key(like: Any) -> Any:
+    """Two random words from the global generator of the framework of `like`, if it has one."""
+    return (adapter_of(like) or adapter_named("numpy")).draw_key(like)
+
+
+def key_from(generator: Any) -> Any:
+    """Two random words from a framework's generator, which advances. None for anything else."""
+    packages = packages_of(type(generator)) if adapter_of(generator) is None else []
+    return adapter_named(packages[0]).key_from(generator) if packages else None
+
+
+def is_symbolic(x: Any) -> bool:
+    adapter = adapter_of(x)
+    return adapter is not None and adapter.is_symbolic(x)

@@ -23,7 +23,7 @@ def framework_of(x: Tensor) -> str:
 
 
 def device_of(x: Tensor) -> str:
-    """Where `x` lies, as "cpu" or "cuda:0". The cards of a sharded array are joined by commas.
+    """Where `x` lies, as "cpu" or "cuda:0". The GPUs of a sharded array are joined by commas.
 
     >>> interop.device_of(np.zeros(3))
     'cpu'

@@ -1,5 +1,6 @@
 """The path on which JAX itself places the work: inside a caller's trace, or on a mesh."""
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -7,17 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from interop import _runtime
-from interop._cache import bounded
-from interop._compile import (
-    MOST_PROGRAMS,
-    apart_from_caller,
-    raise_if_out_of_memory,
-    usual_promotion,
-)
+from interop import _programs, _runtime
+from interop._compile import apart_from_caller, raise_if_out_of_memory, usual_promotion
 from interop._frameworks import SCALARS, Adapter, adapter_of, two_accelerators
 from interop._op import Call, Kernel, Op
+from interop._places import device_name
 from interop._trees import fetch, first_jax_array, is_traced, snapshot
+
+# A call that takes longer may have compiled.
+_COMPILE_SECONDS = 0.02
 
 
 def _on_mesh(
@@ -42,7 +41,7 @@ def _on_mesh(
         return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
 
 
-@bounded(MOST_PROGRAMS)
+@_programs.cached
 def _jitted(
     kernel: Kernel,
     static: tuple[Hashable, ...],
@@ -77,9 +76,13 @@ def _invoke(backend: Adapter, call: Call) -> tuple[Any, ...]:
             _refuse_narrowing(array)
     kernel = call.deterministic if call.deterministic and backend.is_deterministic() else None
     shapes = tuple([None if a is None else a.shape for a in call.arrays])
-    return _jitted(
-        kernel or call.kernel, call.static, call.output_sharding, bool(call.check), shapes
-    )(*call.arrays)
+    fn = _jitted(kernel or call.kernel, call.static, call.output_sharding, bool(call.check), shapes)
+    start = time.perf_counter()
+    outputs = fn(*call.arrays)
+    # Under an eager vmap or grad, JAX compiles for sizes that the cache's key does not show.
+    if time.perf_counter() - start > _COMPILE_SECONDS:
+        _programs.make_room()
+    return outputs
 
 
 def trace(backend: Adapter, call: Call) -> tuple[Any, ...]:
@@ -92,7 +95,7 @@ def _traced_value(value: Any) -> Any:
     if not isinstance(value, jax.Array):
         return snapshot(value)
     # Plans read host values as NumPy's. JAX's own cannot change, so they need no copy.
-    is_host = not isinstance(value, jax.core.Tracer) and _runtime.device_name(value) == "cpu"
+    is_host = not isinstance(value, jax.core.Tracer) and device_name(value) == "cpu"
     return fetch(value) if is_host else value
 
 
@@ -103,7 +106,7 @@ def _beside(value: Any, backend: Adapter, data: jax.Array) -> Any:
         theirs, ours = value.sharding.device_set, data.sharding.device_set
         if theirs == ours or not value.is_fully_addressable:
             return value
-        if _runtime.device_name(value) != "cpu" and (theirs & ours or not value.committed):
+        if device_name(value) != "cpu" and (theirs & ours or not value.committed):
             return value
     if adapter is not None:
         here, there = backend.device(data), adapter.device(value)
@@ -119,7 +122,7 @@ def device_outside_jit(op: Op, values: Sequence[Any]) -> str | None:
             continue
         if is_traced(value) if type(value) in (list, tuple) else isinstance(value, jax.core.Tracer):
             return None
-    device = None if op.inline else _runtime.device_name(first_jax_array(values))
+    device = None if op.inline else device_name(first_jax_array(values))
     return device if device and device.startswith(("cpu", "cuda")) else None
 
 

@@ -85,7 +85,7 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-class _Window(ctypes.Array):
+class _AnyMemory(ctypes.Array):
     """Exposes any address as a writable buffer. One type serves all sizes: ctypes keeps each."""
 
     _type_ = ctypes.c_char
@@ -104,9 +104,9 @@ def array_at(
     if 0 in shape:
         return aligned_empty(shape, dtype)
     below = 0 if strides is None else -extent(shape, strides)[0]
-    window: Any = _Window.from_address(address - below)
-    window.owner = owner
-    return np.ndarray(shape, dtype, window, below, strides)
+    memory: Any = _AnyMemory.from_address(address - below)
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory, below, strides)
 
 
 def writable_alias(array: np.ndarray) -> np.ndarray:

@@ -45,6 +45,8 @@ class Buffer:
     ndim: int
     strides: tuple[int, ...] | None = None
     """In bytes. None is row-major."""
+    step: int = 0
+    """For a window that starts inside its tensor: its start moves in steps of these bytes."""
 
     def __bool__(self) -> bool:
         """A flag may come as a tensor."""
@@ -52,12 +54,14 @@ class Buffer:
 
 
 class Tuning(NamedTuple):
-    """What a kernel's author knows and XLA's CPU compiler does not. It changes the speed alone."""
+    """What a kernel's author knows and XLA does not. It changes the speed alone."""
 
     reads: int | None = None
     """The bytes that the kernel reads, if that is less than all of its input."""
     library: bool = True
     """Whether sums may go to XLA's library, whose input must first be written to memory."""
+    branches: bool = False
+    """Whether it has many short steps and a branch, and so on a GPU should be a CUDA graph."""
 
 
 class Call(NamedTuple):
@@ -69,7 +73,7 @@ class Call(NamedTuple):
     static: tuple[Any, ...] = ()
     """Hashable: each value is a program of its own."""
     results: Sequence[tuple[Shape, np.dtype]] | None = None
-    """Where the kernel fills buckets: what the leading bytes of each are read as."""
+    """If the kernel returns buckets: each result's true shape and dtype, in the leading bytes."""
     check: Callable[[Any], None] | None = None
     """If given, the kernel's last array is a status and no result. This raises if it is bad."""
     deterministic: Kernel | None = None
@@ -86,8 +90,8 @@ class Call(NamedTuple):
 class Op:
     """A function of tensors and plain values.
 
-    Its hooks get `args`, with an `Array` in each tensor's place. A hook
-    that may answer None leaves the call to the next: `cpu`, then `eager`, then `plan`.
+    Its hooks get `args`, with an `Array` in each tensor's place. A hook that answers None leaves
+    the call to the next: `cpu`, then `eager`, then `plan`.
     """
 
     name: str
@@ -114,11 +118,12 @@ class Op:
     cpu: Callable[[Any], Sequence[np.ndarray] | None] | None = None
     """A shortcut for host memory, which gives the results."""
     cpu_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
+    """The same for gradients, with the arguments of `eager_vjp`."""
     runtime_assert: Callable[[Any, Any], tuple[Any, str] | None] | None = None
     """`runtime_assert(args, results)`: a traced truth and its complaint, for graphs."""
-    decomposition: Callable[[Any], tuple[Tensor, ...]] | None = None
-    """The op in the caller's own standard operators, for ONNX export. Gets the raw tensors."""
-
+    decomposition: Callable[[Any, Any], Sequence[Tensor]] | None = None
+    """`decomposition(xp, args)`: the op over `StandardOps`, with a `Symbol` for each of a graph's
+    tensors. ONNX export and the graphs of Paddle and TensorFlow hold it in the kernel's place."""
     given_results: Callable[[Any, Sequence[Array]], Any] | None = None
     """`args` with what the results' shapes tell of them, for a gradient that cannot read values."""
     on_rows: (

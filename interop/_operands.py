@@ -1,57 +1,39 @@
-"""How a call's arrays reach a device's program: few imports, and one transfer from the host."""
+"""A device's program, and how a call's arrays reach it: few imports, and one transfer."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from interop import _dlpack, _private_jax, _runtime
+from interop import _private_jax
 from interop._cache import bounded
-from interop._compile import MOST_PROGRAMS, Program, nbytes
-from interop._memory import ALIGNMENT, CUDA_ALIGNMENT, KNOWN, aligned_copy, unsupported_dtype
+from interop._compile import Options, Program, nbytes
+from interop._memory import KNOWN, aligned_copy, unsupported_dtype
 from interop._op import Buffer, Kernel
-from interop._windows import dense
+from interop._places import Place
+from interop._programs import cached
+from interop._windows import row_major_copy
 
 _PACKED = -1
 _WORDS = frozenset(map(np.dtype, ("i4", "u4", "f4", "i8", "u8", "f8")))
 # A larger host array travels alone, so that it is not copied again to unpack it.
 _MOST_PACKED = 256 << 10
+# Up to this many bytes of them, such as sizes and options, stay on the device for the next call.
 _MOST_KEPT = 256
+
+# Inside a CUDA graph, a branch or a loop does not make the host wait. On an H100, back-to-back
+# calls of a top-k sampler with three branches took 129 us against 371.
+CUDA_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 2,
+}
 
 Signature = tuple[tuple[tuple[int, ...], np.dtype, int] | None, ...]
 """Each array's shape and dtype, and how it comes: 0 as it is, `_PACKED` among the host's words,
-or else inside this many flat elements, after a lead that is among those words."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Place:
-    """A JAX device, and the ways into and out of it."""
-
-    device: Any
-    dlpack: tuple[int, int]
-    alignment: int
-    stream: int | None
-    adopt: Callable[[Any], jax.Array]
-    export: Callable[[jax.Array, int | None], Any]
-
-
-@functools.cache
-def place_of(device: Any) -> Place:
-    """For a JAX device, or for the name of another framework's."""
-    if device == "cpu":
-        _runtime.start()
-        device = _private_jax.dlpack_cpu()
-    elif isinstance(device, str):
-        device = _runtime.gpu_named(device)
-    on_gpu = device.platform != "cpu"
-    dlpack = (_dlpack.CUDA if on_gpu else _dlpack.CPU, device.local_hardware_id)
-    alignment = CUDA_ALIGNMENT if on_gpu else ALIGNMENT
-    return Place(device, dlpack, alignment, *_private_jax.dlpack_calls(device, dlpack))
+or else inside an aligned vector of this many elements, at an offset that is among those words."""
 
 
 def lay_out(arrays: Sequence[Any], place: Place) -> tuple[Signature, list[Any]]:
@@ -66,12 +48,15 @@ def lay_out(arrays: Sequence[Any], place: Place) -> tuple[Signature, list[Any]]:
         shape, dtype, storage = array.shape, array.dtype, 0
         if type(array) is Buffer:
             if array.strides is not None or array.address % dtype.itemsize:
-                array = dense(array)
+                array = row_major_copy(array)
             lead = array.address % place.alignment
+            if not lead and array.step % place.alignment:
+                # Aligned by chance, it would take a second program.
+                lead = place.alignment
             if 0 in shape:
                 array = np.empty(shape, dtype)
             elif lead:
-                # The few bytes that this adds at each end share a line with the tensor's own.
+                # XLA takes only aligned memory. The bytes added lie in the tensor's cache lines.
                 size = lead + math.prod(shape) * dtype.itemsize
                 storage = (size + -size % place.alignment) // dtype.itemsize
                 array = Buffer(
@@ -143,6 +128,7 @@ class DeviceProgram(Program):
         has_status: bool,
         narrowed: tuple[int, ...],
         for_jax: bool,
+        as_graph: bool,
     ) -> None:
         def fn(*operands: Any) -> tuple[Any, ...]:
             outputs = kernel(*_restore(signature, operands), *static)
@@ -157,8 +143,10 @@ class DeviceProgram(Program):
         self.nbytes = list(map(nbytes, results))
         self.donated = [result for result in results if result.size and not for_jax]
         # What still adds with atomics, such as the gradient of overlapping strides, then does not.
-        self.options = {"xla_gpu_deterministic_ops": True} if deterministic else {}
-        self.compile(place.device, self.donated, self.options)
+        self.options: Options = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+        graph = [self.options | CUDA_GRAPH] if as_graph else []
+        self.choices = [*graph, self.options]
+        self.compile(place.device, self.donated, self.choices)
 
 
-program = bounded(MOST_PROGRAMS)(DeviceProgram)
+program = cached(DeviceProgram)

@@ -1,4 +1,4 @@
-"""Large result buffers, which XLA writes the next result into once their holders have let go.
+"""Large result buffers, which the next result is written into once their holders have let go.
 
 A fresh buffer costs a page fault every 4 KiB, which for a large result is ten times the work.
 
@@ -12,9 +12,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import jax
-
-from interop._runtime import host_memory
+from interop._limits import host_memory
 
 MOST_BUFFERS = 64
 
@@ -23,12 +21,12 @@ class Lease:
     """Owns a buffer for as long as any view of it lives, in any framework."""
 
     __slots__ = ("__weakref__", "buffer")
-    buffer: jax.Array
+    buffer: Any
 
 
 class _Entry(NamedTuple):
     kind: Hashable
-    buffer: jax.Array
+    buffer: Any
     nbytes: int
     lease: Any
     """A weak reference, which is dead while the buffer is idle."""
@@ -43,7 +41,7 @@ def most_bytes() -> int:
     return min(2 << 30, host_memory() // 16)
 
 
-def lend(kind: Hashable, buffer: jax.Array, nbytes: int) -> Lease:
+def lend(kind: Hashable, buffer: Any, nbytes: int) -> Lease:
     lease = Lease()
     lease.buffer = buffer
     if nbytes <= most_bytes():
@@ -54,7 +52,7 @@ def lend(kind: Hashable, buffer: jax.Array, nbytes: int) -> Lease:
     return lease
 
 
-def take(kind: Hashable) -> jax.Array | None:
+def take(kind: Hashable) -> Any:
     """The idle buffer of this kind that was lent last, and so is likeliest to be in cache."""
     with _lock:
         for i in reversed(range(len(_entries))):

@@ -53,7 +53,7 @@ def read_device(device: object, target: Adapter) -> str:
         count, rank = target.gpu_count(), os.environ.get("LOCAL_RANK")
         if not count:
             return "cpu"
-        # A launcher may show each rank its own card alone.
+        # A launcher may show each rank its own GPU alone.
         return f"cuda:{target.current_gpu() if rank is None else int(rank) % count}"
     match = _DEVICE.fullmatch(text)
     if match is None:
@@ -61,7 +61,7 @@ def read_device(device: object, target: Adapter) -> str:
     if match[1].lower() == "cpu":
         return "cpu"
     if text.startswith("/") and "tensorflow" in sys.modules:
-        # TensorFlow counts only the cards that it has been left.
+        # TensorFlow counts only the GPUs that it has been left.
         match = _DEVICE.fullmatch(adapter_named("tensorflow").describe(text) or "") or match
     count = target.gpu_count()
     if int(match[2] or 0) >= count:

@@ -24,8 +24,8 @@ def is_row_major(x: Memory) -> bool:
     return x.strides is None if isinstance(x, Buffer) else x.flags.c_contiguous
 
 
-def dense(x: Buffer) -> Buffer:
-    """A row-major copy, made by the tensor's own framework."""
+def row_major_copy(x: Buffer) -> Buffer:
+    """Made by the tensor's own framework."""
     return x.adapter.buffer(x.adapter.compact(x.tensor))
 
 
@@ -39,18 +39,21 @@ def row_windows(x: Memory, rows: int, dtype: np.dtype) -> tuple[Memory, Memory, 
         table, size = x.reshape(rows, -1).view(dtype), 1 << rows.bit_length() - 1
         return table[:size], table[-size:], rows
     if x.strides is not None or x.address % dtype.itemsize:
-        x = dense(x)
+        x = row_major_copy(x)
     row_bytes = math.prod(x.shape) // rows * x.dtype.itemsize
+    size = 1 << rows.bit_length() - 1
     if not ALIGNMENT % row_bytes:
         # Narrow rows go on to the end of their cache line, which aligns the last window.
         rows += -(x.address + rows * row_bytes) % ALIGNMENT // row_bytes
-    size = 1 << rows.bit_length() - 1
+        if rows > 2 * size or rows * row_bytes <= ALIGNMENT:
+            size = 1 << rows.bit_length() - 1
     shape = (size, row_bytes // dtype.itemsize)
     first = Buffer(x.adapter, x.tensor, x.address, shape, dtype, 2)
     if size == rows:
         return first, first, rows
     address = x.address + (rows - size) * row_bytes
-    return first, Buffer(x.adapter, x.tensor, address, shape, dtype, 2), rows
+    step = row_bytes if ALIGNMENT % row_bytes else 0
+    return first, Buffer(x.adapter, x.tensor, address, shape, dtype, 2, step=step), rows
 
 
 def placement(x: Memory) -> tuple[int, Sequence[int]]:

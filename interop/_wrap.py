@@ -12,10 +12,10 @@ import jax
 from interop import _runtime, _trees
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
-from interop._compile import MOST_PROGRAMS
 from interop._frameworks import Adapter, adapter_named, adapter_of
 from interop._memory import WIDE
 from interop._op import Call, Op, Spec, Tensor, publish
+from interop._programs import MOST_PROGRAMS
 from interop._trees import is_key
 from interop._weak import WeakRegistry
 
@@ -76,7 +76,7 @@ class _Flat:
             plan=lambda arrays: Call(self, arrays),
             inline=True,
             x64=self._x64,
-            abstract_eval=lambda arrays: self.results,
+            abstract_eval=lambda arrays: self.result_specs,
             wrt=lambda arrays: range(len(arrays)),
         )
         self.op = publish(op)
@@ -91,7 +91,7 @@ class _Flat:
                 results.append(jax.random.key_data(leaf) if is_key(leaf) else leaf)
             else:
                 slots.append(leaf)
-        # Known only from a trace, and every run follows one.
+        # The results' structure shows only in a trace, which comes before any run.
         self.output = (tree, slots)
         return tuple(results)
 
@@ -107,7 +107,7 @@ class _Flat:
             return jax.eval_shape(lambda *arrays: self(*arrays), *specs)
 
     @functools.cached_property
-    def results(self) -> list[Spec]:
+    def result_specs(self) -> list[Spec]:
         rank = max(len(shape) for shape, _ in self._specs)
         if all(None not in shape for shape, _ in self._specs):
             return [Spec(r.shape, r.dtype) for r in self._evaluate(())]
@@ -159,7 +159,7 @@ def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
             leaf = jax.random.key_data(leaf)
         else:
             keys.append(None)
-        # The caller looked in lists and dicts, in their own order, but not inside modules.
+        # `_output_backend` saw lists and dicts, but not the tensors inside a module.
         if backend.NAME == "numpy":
             backend = adapter
         spec = adapter.spec(leaf)

@@ -1,31 +1,42 @@
-"""Checks xops and each framework's own ops against the reference, on random cases.
+"""Checks your own function, or else xops and each framework's own ops, against the reference.
 
+python scripts/crosscheck.py --op=expand --candidate=my_model.py:regulate
 python scripts/crosscheck.py --op=expand --trials=20
 """
 
 import dataclasses
-import functools
-import itertools
+import shlex
+from collections.abc import Callable
+from typing import Any
 
 import harness  # noqa: F401  Puts the checkout on the path.
-import numpy as np
 from absl import flags
-from crosschecks import compare, peers
-from crosschecks.cases import TRIALS
-from harness import cli, machine, native
+from crosschecks import peers
+from harness import candidates, cli, machine, native
 from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
 import xops
+from xops.testing._candidate import Candidate
+from xops.testing._crosscheck import CASES, Trial, explain, run
+from xops.testing._message import trials_to_repeat
+from xops.testing._outcome import Outcome
 
-OP = flags.DEFINE_string("op", "all", f"all, or one of: {', '.join(TRIALS)}.")
-FRAMEWORKS = flags.DEFINE_list("frameworks", list(native.NAMES), "The frameworks to check.")
+OP = flags.DEFINE_string("op", "all", f"all, or one of: {', '.join(CASES)}.")
+CANDIDATE = flags.DEFINE_string("candidate", None, candidates.HELP)
+FRAMEWORKS = flags.DEFINE_list(
+    "frameworks", list(native.NAMES), "The frameworks to check. A candidate's own by default."
+)
 DEVICE = flags.DEFINE_string("device", "auto", "auto, cpu or gpu.")
-COUNT = flags.DEFINE_integer("trials", 5, "Random cases of each op.", lower_bound=1)
+DTYPES = flags.DEFINE_list("dtypes", None, "By default float32 and the half precisions.")
+COUNT = flags.DEFINE_integer("trials", 5, "Cases of each op; 100 for a candidate.", lower_bound=1)
 SEED = flags.DEFINE_integer("seed", 0, "The first trial's seed; the rest count up.", lower_bound=0)
 JSON = flags.DEFINE_string("json", None, "A file to write the table to.")
+
+# The error of a wrong shape or a wrong -inf. JSON has no infinity.
+_INFINITY = 1e300
 
 
 @dataclasses.dataclass
@@ -40,44 +51,52 @@ class Tally:
     known_differences: list[str] = dataclasses.field(default_factory=list)
     mismatches: list[str] = dataclasses.field(default_factory=list)
     """For each, a command that reproduces it."""
+    failure: str | None = None
+    """The first mismatch, shrunk, as `xops.testing.crosscheck` reports it."""
 
-    def add(self, outcome: compare.Outcome) -> None:
+    def add(self, outcome: Outcome) -> None:
         for field, worst in (("error", max), ("gradient_error", max), ("p_value", min)):
             seen = [x for x in (getattr(self, field), getattr(outcome, field)) if x is not None]
-            # JSON has no infinity, which stands for a wrong shape or a wrong -inf.
-            setattr(self, field, min(worst(seen), 1e300) if seen else None)
+            setattr(self, field, min(worst(seen), _INFINITY) if seen else None)
 
 
-def check(op: str, name: str, through: str, device: str) -> Tally:
-    tally, ours = Tally(op, name, through), through == "xops"
-    call = compare.call_of(xops, op) if ours else functools.partial(peers.PEERS[op], name)
-    for seed in range(SEED.value, SEED.value + COUNT.value):
-        trial = TRIALS[op](np.random.default_rng(seed))
-        known, failure = None if ours else peers.known_difference(op, name, trial), ""
-        try:
-            outcome = compare.compare(op, call, trial, name, device)
-        except Exception as error:  # A crash is a mismatch too.
-            outcome, failure = compare.Outcome(agrees=False), f"  # {error!r:.100}"
-        if outcome is None:
-            continue
+def command(op: str, name: str, device: str, trial: Trial, trials: int) -> str:
+    setting = "XOPS_PATH=device " * (device == "cpu" and machine.path_on(device) == "device")
+    given = f" --candidate={shlex.quote(CANDIDATE.value)}" if CANDIDATE.value else ""
+    options = f"--frameworks={name} --device={device} --dtypes={trial.dtype} --seed={trial.seed}"
+    return f"{setting}python scripts/crosscheck.py --op={op}{given} {options} --trials={trials}"
+
+
+def check(op: str, name: str, through: str, fn: Any, device: str, dtypes: Any) -> Tally:
+    tally, candidate = Tally(op, name, through), Candidate(op, fn, name, device)
+    trials = 100 if CANDIDATE.value and not COUNT.present else COUNT.value
+    for trial in run(candidate, dtypes, trials, SEED.value):
         tally.cases += 1
-        if known and not outcome.agrees:
+        known = (
+            None
+            if CANDIDATE.value or through == "xops"
+            else peers.known_difference(name, trial.case)
+        )
+        if trial.outcome.mismatch and known:
             tally.known_differences.append(known)
             continue
-        tally.add(outcome)
-        if not outcome.agrees:
-            options = f"--op={op} --frameworks={name} --device={device} --seed={seed} --trials=1"
-            on_device_path = device == "cpu" and machine.path_on(device) == "device"
-            setting = "XOPS_PATH=device " * on_device_path
-            tally.mismatches.append(f"{setting}python scripts/crosscheck.py {options}{failure}")
+        tally.add(trial.outcome)
+        if trial.outcome.mismatch:
+            again = trials_to_repeat(trial.outcome.mismatch, candidate)
+            tally.mismatches.append(command(op, name, device, trial, again))
+            tally.failure = tally.failure or str(explain(candidate, trial))
     return tally
 
 
 def show(console: Console, tallies: list[Tally]) -> None:
     columns = ("op", "framework", "through", "cases", "error", "gradient", "least p", "")
-    table = Table(*columns, title="Largest errors against xops.reference", box=box.SIMPLE_HEAD)
+    title = "Largest errors against xops.reference"
+    table = Table(*columns, title=title, box=box.SIMPLE_HEAD, padding=0)
     for t in tallies:
-        figures = ("" if x is None else f"{x:.2g}" for x in (t.error, t.gradient_error, t.p_value))
+        figures = (
+            "" if x is None else "inf" if x == _INFINITY else f"{x:.2g}"
+            for x in (t.error, t.gradient_error, t.p_value)
+        )
         verdict = f"{len(t.known_differences)} known" if t.known_differences else "[green]ok"
         verdict = f"[red]{len(t.mismatches)} wrong" if t.mismatches else verdict
         table.add_row(t.op, t.framework, t.through, str(t.cases), *figures, verdict)
@@ -85,25 +104,44 @@ def show(console: Console, tallies: list[Tally]) -> None:
     for t in tallies:
         for reason in dict.fromkeys(t.known_differences):
             print(f"Known difference in {t.op}: {reason}.")
-        for command in t.mismatches:
-            print(f"Mismatch through {t.through}: {command}")
+    for t in tallies:
+        if t.failure:
+            print(f"{t.failure}\n\nMismatch through {t.through}: {t.mismatches[0]}\n")
+
+
+def contestants(op: str, name: str) -> dict[str, Callable[..., Any]]:
+    found = {"xops": peers.own(xops, op), "native": peers.peer(op, name)}
+    return {through: fn for through, fn in found.items() if fn}
 
 
 def main() -> int:
-    chosen = cli.choose("op", OP.value, ["all", *TRIALS])
+    chosen = cli.choose("op", OP.value, ["all", *CASES])
     frameworks = cli.read_frameworks(FRAMEWORKS.value)
+    dtypes = [cli.choose("dtypes", name, cli.FLOATS) for name in DTYPES.value or ()] or None
     cli.check_output("json", JSON.value)
+    if CANDIDATE.value is not None and chosen == "all":
+        cli.fail("--candidate stands in for one op; name it, as in --op=expand.")
+    loaded = None if CANDIDATE.value is None else candidates.load(CANDIDATE.value, chosen)
+    if dtypes and "float64" in dtypes:
+        native.load("jax").config.update("jax_enable_x64", True)
     device, console = cli.read_device(DEVICE.value), Console()
+    if loaded and not FRAMEWORKS.present:
+        frameworks = [candidates.framework_of(loaded, device)]
     absent = {name: why for name in frameworks if (why := cli.absence(name, device))}
     present = [name for name in frameworks if name not in absent]
     if not present:
-        cli.fail("none of --frameworks is installed and can reach the device.")
+        cli.fail(
+            f"no framework to check: {', '.join(f'{n} ({why})' for n, why in absent.items())}."
+        )
     ran_on = machine.describe(device, present)
     console.print(machine.heading(ran_on), highlight=False)
-    jobs = itertools.product(TRIALS if chosen == "all" else [chosen], present, ("xops", "native"))
-    wanted = [job for job in jobs if job[2] == "xops" or job[0] in peers.PEERS]
-    tallies = [check(*job, device) for job in track(wanted, "checking", transient=True)]
-    tallies = [tally for tally in tallies if tally.cases]
+    jobs = [
+        (op, name, *contestant)
+        for op in (CASES if chosen == "all" else [chosen])
+        for name in present
+        for contestant in ({loaded.name: loaded.fn} if loaded else contestants(op, name)).items()
+    ]
+    tallies = [check(*job, device, dtypes) for job in track(jobs, "checking", transient=True)]
     show(console, tallies)
     for name, why in absent.items():
         print(f"Not checked: {name} ({why}).")

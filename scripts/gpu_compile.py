@@ -23,6 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 import xops
+from interop._adapters import jax as jax_adapter
 from interop._adapters import numpy as numpy_adapter
 from interop._derivatives import VJP, vjp_arguments
 from interop._extend import aligned_empty, apply
@@ -31,8 +32,6 @@ from xops._durations.expand import EXPAND, ExpandArgs
 
 ONLY = flags.DEFINE_string("only", "", "Compile only the cases with this text in their names.")
 JSON = flags.DEFINE_string("json", None, "A file to write the table to.")
-
-_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
 class Case(NamedTuple):
@@ -44,6 +43,7 @@ class Case(NamedTuple):
     megabytes: float
     deterministic: bool = False
     """Whether to compile in deterministic mode, in which no float may be added with atomics."""
+    reads: int | None = None
 
 
 def _filled(value: float, *shape: int, dtype: str = "float32") -> np.ndarray:
@@ -63,17 +63,23 @@ def _gradient(frames: Any, x: Any, durations: Any, axis: int = 1) -> Any:
 
 def _cases() -> Iterator[Case]:
     x, d = _filled(0, 32, 128, 384), _filled(12, 32, 128, dtype="int32")
-    frames, logits = _filled(0, 32, 1536, 384), _filled(-1, 128, 131072)
+    frames = _filled(0, 32, 1536, 384)
 
     def expand(x: Any, d: Any) -> Any:
         return xops.expand(x, d, max_len=1536, check=False)
 
-    def draw(**options: Any) -> Callable[[Any], Any]:
-        return lambda logits: xops.categorical(logits=logits, seed=1, **options)
-
     def gaussian(x: Any, d: Any) -> Any:
         return xops.gaussian_expand(x, d, max_len=1536)
 
+    def search(scores: Any, tokens: Any, frames: Any) -> Any:
+        return xops.monotonic_durations(
+            scores, token_lengths=tokens, frame_lengths=frames, check=False
+        )
+
+    rows = (_filled(150, 32, dtype="int32"), _filled(790, 32, dtype="int32"))
+    scored = (_filled(0, 32, 800, 160), *rows)
+    yield Case("jit: search", search, scored, 450, 0, 2, True)
+    yield Case("eager: search", search, scored, 580, 0, 2, True)
     yield Case("jit: expand", expand, (x, d), 7, 0, 2)
     yield Case("jit: its gradient", _gradient, (frames, x, d), 8, 0, 40)
     yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 16, 0, 24, True)
@@ -82,9 +88,6 @@ def _cases() -> Iterator[Case]:
     yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 7, 0, 2)
     yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 1, 0, 2)
     yield Case("jit: gaussian", gaussian, (x, d), 9, 0, 40)
-    yield Case("jit: categorical", draw(), (logits,), 13, 1, 12)
-    yield Case("jit: top-k and top-p", draw(top_k=50, top_p=0.9), (logits,), 38, 3, 12, True)
-    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 17, 3, 2)
 
     # Sizes that fill no bucket.
     x, d = _filled(0, 31, 125, 384), _filled(12, 31, 125, dtype="int64")
@@ -110,10 +113,6 @@ def _cases() -> Iterator[Case]:
     yield Case("eager: alignment", xops.alignment, (d,), 11, 0, 2, True)
     yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
     yield Case("eager: gaussian", gaussian, (x, d), 60, 0, 24)
-    yield Case("eager: categorical", draw(), (logits,), 16, 1, 12)
-    yield Case(
-        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 25, 1, 2
-    )
     yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
     yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 1, 0, 2)
@@ -130,12 +129,58 @@ def _cases() -> Iterator[Case]:
     )
 
 
+def _sampling_cases() -> Iterator[Case]:
+    # Falling logits have no ties, so the stand-in run on the CPU is short.
+    logits = _filled(0, 128, 131072)
+    logits[...] = -np.arange(131072) / 16
+    kinds = np.arange(128) % 3
+    mixed = (
+        np.array([0, 0.8, 1], "f4")[kinds],
+        np.array([0, 50, 0], "i4")[kinds],
+        np.array([1, 1, 0.9], "f4")[kinds],
+    )
+    history, drafts = _filled(7, 128, 512, dtype="int32"), _filled(7, 16, 7, dtype="int32")
+
+    def draw(**options: Any) -> Callable[[Any], Any]:
+        return lambda logits: xops.categorical(logits=logits, seed=1, **options)
+
+    def draw_mixed(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
+        filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return xops.categorical(logits=logits, seed=1, **filters, return_logprobs=True)
+
+    def step(logits: Any, history: Any) -> Any:
+        options = {"generated": history, "repetition_penalty": 1.2, "top_logprobs": 5}
+        return xops.next_token(logits, **options, seed=1, top_k=50, top_p=0.9)
+
+    def adjust(logits: Any, history: Any) -> Any:
+        return xops.adjust_logits(logits, generated=history, repetition_penalty=1.2)
+
+    def verify(logits: Any, drafts: Any) -> Any:
+        return xops.verify_draft(logits, drafts, seed=1)
+
+    both = draw(top_k=50, top_p=0.9)
+    yield Case("jit: categorical", draw(), (logits,), 10, 0, 4, reads=2)
+    yield Case("jit: top-k and top-p", both, (logits,), 22, 1, 80, True, reads=1)
+    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 24, 1, 80, reads=4)
+    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 42, 3, 80, reads=6)
+    # 67 MB are the adjusted logits.
+    yield Case("jit: next_token", step, (logits, history), 41, 1, 85, True, reads=4)
+    yield Case("eager: categorical", draw(), (logits,), 12, 0, 4, reads=2)
+    yield Case("eager: categorical, padded", draw(), (logits[:100],), 14, 0, 4, reads=4)
+    yield Case("eager: adjust_logits", adjust, (logits, history), 13, 0, 2, True, reads=1)
+    yield Case("eager: verify_draft", verify, (logits.reshape(16, 8, -1), drafts), 30, 0, 2)
+    yield Case(
+        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 18, 1, 8
+    )
+
+
 def _compile(case: Case, device: Any) -> Any:
     """The case's one program: as a caller's jit holds it, or as the device path makes it."""
     if case.name.startswith("jit"):
         sharding = jax.sharding.make_single_device_sharding(device)
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in case.inputs]
-        with mock.patch.dict(os.environ, XLA_FLAGS=_DETERMINISTIC * case.deterministic):
+        # Not by XLA_FLAGS, which XLA reads once and keeps for every later case.
+        with mock.patch.object(jax_adapter, "is_deterministic", lambda: case.deterministic):
             return jax.jit(lambda *inputs: case.fn(*inputs)).lower(*specs).compile()
     with (
         mock.patch.object(numpy_adapter, "is_deterministic", lambda: case.deterministic),
@@ -145,7 +190,7 @@ def _compile(case: Case, device: Any) -> Any:
     ):
         case.fn(*case.inputs)
     ((program, _),) = (call.args for call in launch.call_args_list)
-    return program.build(device, program.donated, program.options)
+    return program.build(device, program.donated, program.choices)
 
 
 def _excess(case: Case, counts: h100.Counts) -> list[str]:
@@ -153,6 +198,7 @@ def _excess(case: Case, counts: h100.Counts) -> list[str]:
         "launches": case.launches,
         "waits": case.waits,
         "temporary_megabytes": case.megabytes,
+        "reads": case.reads or counts.reads,
         "callbacks": 0,
         "atomics": 0 if case.deterministic else counts.atomics,
     }
@@ -168,11 +214,11 @@ def main() -> int:
         device = h100.device()
     except (RuntimeError, NotImplementedError) as error:
         cli.fail(f"JAX's CUDA plugin is missing ({str(error)[:60]}). {remedy}")
-    cases = [case for case in _cases() if ONLY.value in case.name]
+    cases = [case for case in (*_cases(), *_sampling_cases()) if ONLY.value in case.name]
     if not cases:
         cli.fail(f"--only is {ONLY.value!r}; expected a part of a case's name, such as 'expand'.")
     title = f"Compiled for an H100 by JAX {jax.__version__}, as count / budget"
-    columns = ("case", "launches", "waits", "temporary MB", "atomics", "")
+    columns = ("case", "launches", "waits", "temporary MB", "reads", "atomics", "")
     table, rows = Table(*columns, title=title, box=box.SIMPLE_HEAD), []
     for case in cases:
         counts = h100.count(_compile(case, device))
@@ -183,6 +229,7 @@ def main() -> int:
             f"{counts.launches} / {case.launches}",
             f"{counts.waits} / {case.waits}",
             f"{counts.temporary_megabytes:.1f} / {case.megabytes}",
+            f"{counts.reads} / {case.reads}" if case.reads else "",
             str(counts.atomics),
             f"[red]over: {', '.join(over)}" if over else "[green]ok",
         )

@@ -89,13 +89,14 @@ def main() -> int:
     shapes = [(op, large if on_gpu else small) for op, large, small in _JOBS]
     jobs = [(op, Settings(device, frameworks, s or None)) for op, s in shapes if s is not None]
     cases = suite.run(jobs, 0.1 if on_gpu else 0, console)
+    report.print_targets(console, cases)
 
     checks = {"tests": tests, "crosscheck": crosscheck}
     content = {"machine": ran_on, **checks, "copy_gigabytes_per_second": bandwidth, "cases": cases}
     cli.write_json(out / "report.json", content)
     report.plot(cases, ran_on, out / "report.png")
     failed = [name for name, check in checks.items() if not check["passed"]]
-    failed += [] if suite.xops_was_right(cases) else ["the benchmark's answers"]
+    failed += [] if suite.all_were_right(cases) else ["the benchmark's answers"]
     print(f"Failed: {', '.join(failed)}." if failed else "All checks passed.", f"See {out}.")
     return int(bool(failed))
 

@@ -28,6 +28,9 @@ COMPILER = [
     *("jaxtyping", "absl-py", "psutil", "rich"),
 ]
 
+# For the tests. Its requirements would bring Triton, which only its CUDA kernels import.
+GRAMMAR = ["--no-deps", "xgrammar"]
+
 
 def python_in(home: Path) -> Path:
     return home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -68,6 +71,7 @@ def set_up_frameworks(chosen: builds.Builds, for_tests: bool) -> Path:
 
     if for_tests or stamp(home, [*project("dev"), *frameworks]).exists():
         set_up(home, [*project("dev"), *frameworks])
+        set_up(home, GRAMMAR)
     else:
         set_up(home, project("test"), frameworks)
     return python_in(home)

@@ -4,6 +4,7 @@ import harness  # noqa: F401  Sets the environment that frameworks read as they 
 import hypothesis
 import jax
 import pytest
+import quick_compiles
 import support
 from harness import native
 
@@ -33,6 +34,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rehearse-gpu", action="store_true", help="Lets the CPU stand in for the GPU of -m gpu."
     )
+    parser.addoption(
+        "--quick-compiles",
+        action="store_true",
+        help="Spares LLVM's optimiser, but for tests marked `optimised`, and shares all compiles.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("quick_compiles"):
+        config.add_cleanup(quick_compiles.turn_on())
 
 
 def chosen(config):
@@ -102,6 +113,14 @@ def placement(request, monkeypatch):
     if name == "gpu":
         support.move_to(monkeypatch, "cpu" if stands_in else "gpu", chosen(request.config))
     return name
+
+
+@pytest.fixture(autouse=True)
+def optimised(request, monkeypatch):
+    if request.config.getoption("quick_compiles") and request.node.get_closest_marker("optimised"):
+        quick_compiles.suspend(monkeypatch)
+    else:
+        quick_compiles.resume()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import quick_compiles
 from harness import ROOT, native
 from harness.native import BFLOAT16, values
 
@@ -140,9 +141,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(*command, status=0, timeout=300, **environment):
+def run(*command, status=0, timeout=300, uses_tensorflows_xla=False, **environment):
     """Runs Python in a new process, and returns all that it printed."""
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "scripts")))
+    environment = ({} if uses_tensorflows_xla else quick_compiles.for_child()) | environment
     done = subprocess.run(
         [sys.executable, *map(str, command)],
         stdout=subprocess.PIPE,

@@ -7,6 +7,11 @@ import pytest
 
 import xops
 
+FILTERS = "temperature=1.0, top_k=None, top_p=None, min_p=None"
+ADJUSTING = (
+    "prompt=None, generated=None, repetition_penalty=None, frequency_penalty=None, "
+    "presence_penalty=None, bias=None, bitmask=None"
+)
 OPS = {
     "expand": "(encodings, durations, *, max_len=None, axis=None, pad_value=0, "
     "return_lengths=False, check=True)",
@@ -14,14 +19,20 @@ OPS = {
     "alignment": "(durations, *, max_len=None, dtype=None, check=True)",
     "pool_by_duration": "(frames, durations, *, axis=None, reduce='mean', ignore=None, check=True)",
     "gaussian_expand": "(encodings, durations, *, delta=0.1, max_len=None, axis=None, mask=None, "
-    "check=True)",
+    "return_lengths=False, check=True)",
+    "monotonic_durations": "(scores, *, token_lengths=None, frame_lengths=None, check=True)",
     "strided_slice": "(x, axes, starts, ends, strides=None, *, copy=True)",
     "as_strided": "(x, shape, strides, offset=0, *, copy=True)",
     "select": "(x, dim, index, *, copy=True)",
     "categorical": "(*, logits=None, probs=None, seed=None, key=None, step=0, num_samples=None, "
     "replace=True, method='iid', temperature=1.0, top_k=None, top_p=None, min_p=None, "
     "return_logprobs=False, check=True)",
-    "filter_logits": "(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None)",
+    "filter_logits": f"(logits, *, {FILTERS})",
+    "adjust_logits": f"(logits, *, {ADJUSTING}, check=True)",
+    "next_token": f"(logits, *, {ADJUSTING}, seed=None, key=None, step=0, {FILTERS}, "
+    "top_logprobs=0, logprobs='raw', check=True)",
+    "verify_draft": "(logits, draft_tokens, *, draft_probs=None, seed=None, key=None, step=0, "
+    f"{FILTERS}, check=True)",
 }
 MODULES = {
     "reference": OPS,
@@ -39,6 +50,10 @@ MODULES = {
         "device_of": "(x)",
         "shares_memory": "(a, b)",
         "synchronize": "(tree)",
+    },
+    "testing": {
+        "crosscheck": "(op, candidate, *, framework='numpy', device='cpu', dtypes=None, "
+        "trials=100, seed=0)",
     },
     "nn": {
         "LengthRegulator": "(max_len=None, *, axis=None, pad_value=0, return_lengths=False, "

@@ -82,6 +82,6 @@ def test_interop_knows_no_op_and_each_framework_has_one_adapter():
         return {FILES[name].parent.relative_to(ROOT).as_posix() for name in importers(package)}
 
     assert not any(name.startswith("interop") for name in importers("xops"))
-    assert folders("torch") == {"interop/_adapters/torch", "xops/export"}
+    assert folders("torch") == {"interop/_adapters/torch"}
     assert folders("paddle") == {"interop/_adapters/paddle"}
     assert folders("tensorflow") == {"interop/_adapters/tensorflow"}

@@ -16,16 +16,20 @@ from xops._durations.expand import expand
 from xops._durations.gaussian import gaussian_expand
 from xops._durations.pool import pool_by_duration
 from xops._durations.scale import scale_durations
+from xops._durations.search import monotonic_durations
 from xops._sampling.api import categorical, filter_logits
+from xops._sampling.decode import adjust_logits, next_token
+from xops._sampling.draft import verify_draft
 from xops._slicing.as_strided import as_strided
 from xops._slicing.slices import select, strided_slice
 
 if _typing.TYPE_CHECKING:
-    from xops import nn
+    from xops import nn, testing
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "adjust_logits",
     "alignment",
     "as_strided",
     "categorical",
@@ -35,12 +39,16 @@ __all__ = [
     "filter_logits",
     "gaussian_expand",
     "interop",
+    "monotonic_durations",
+    "next_token",
     "nn",
     "pool_by_duration",
     "reference",
     "scale_durations",
     "select",
     "strided_slice",
+    "testing",
+    "verify_draft",
 ]
 
 # As `os.path` does, so that `from xops.interop import to` works too.
@@ -52,7 +60,7 @@ if "torch" in _sys.modules:
 
 
 def __getattr__(name: str) -> _typing.Any:
-    # Equinox is slow to import, and only `nn` needs it.
-    if name == "nn":
-        return _importlib.import_module("xops.nn")
+    # Equinox is slow to import, and only `nn` needs it. Few programs need `testing`.
+    if name in ("nn", "testing"):
+        return _importlib.import_module(f"xops.{name}")
     raise AttributeError(f"module 'xops' has no attribute {name!r}")

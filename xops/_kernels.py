@@ -1,6 +1,7 @@
 """What the kernels of several ops share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,12 @@ def put(table: Array, rows: Int[Array, "*shape"], values: Any, real: Array) -> A
     # With every index distinct, even those that are dropped, a GPU needs no atomics.
     outside = len(table) + jnp.arange(rows.size, dtype=rows.dtype).reshape(rows.shape)
     return table.at[jnp.where(real, rows, outside)].set(values, mode="drop", unique_indices=True)
+
+
+def regrouped(arrays: Sequence[Any], *kinds: Any) -> list[Any]:
+    """A call's flat arrays as one named tuple of each of `kinds`."""
+    rest = iter(arrays)
+    return [kind(*itertools.islice(rest, len(kind._fields))) for kind in kinds]
 
 
 def over_batch(fn: Callable[..., Any], axes: int) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from interop import _dlpack, _private_jax, _runtime
 from interop._dispatch import run
 from interop._memory import EXTENDED, row_major_refusal, row_major_strides
 from interop._op import Buffer, Op, Spec
+from interop._places import gpu_named, name_of
 
 NAME = "jax"
 MUTABLE = HAS_VIEWS = False
@@ -34,7 +35,7 @@ def spec(x: jax.Array) -> Spec:
 
 def device(x: jax.Array) -> str:
     _refuse_tracer(x)
-    return ",".join(sorted({_runtime.name_of(place) for place in x.sharding.device_set}))
+    return ",".join(sorted({name_of(place) for place in x.sharding.device_set}))
 
 
 def is_symbolic(x: object) -> bool:
@@ -100,9 +101,9 @@ def export(x: jax.Array) -> Any:
 def adopt(producer: Any) -> jax.Array:
     if isinstance(producer, np.ndarray) and producer.dtype in EXTENDED:
         return from_host(producer)
-    kind, card = producer.__dlpack_device__()
+    kind, gpu = producer.__dlpack_device__()
     if kind == _dlpack.CUDA:
-        _runtime.gpu_named(f"cuda:{card}")
+        gpu_named(f"cuda:{gpu}")
     else:
         _runtime.start()
     with jax.core.eval_context(), jax.enable_x64(True):
@@ -122,7 +123,7 @@ def layout(x: jax.Array) -> tuple[int, Sequence[int]]:
 def convert(x: jax.Array, to: str, dtype: np.dtype, copy: bool) -> jax.Array:
     with jax.core.eval_context(), jax.enable_x64(True):
         if to != device(x):
-            place = jax.local_devices(backend="cpu")[0] if to == "cpu" else _runtime.gpu_named(to)
+            place = jax.local_devices(backend="cpu")[0] if to == "cpu" else gpu_named(to)
             x = jax.device_put(x, place)
         if x.dtype != dtype:
             return x.astype(dtype)
@@ -131,7 +132,7 @@ def convert(x: jax.Array, to: str, dtype: np.dtype, copy: bool) -> jax.Array:
 
 
 def describe(value: object) -> str | None:
-    return _runtime.name_of(value) if isinstance(value, jax.Device) else None
+    return name_of(value) if isinstance(value, jax.Device) else None
 
 
 def gpu_count() -> int:
@@ -155,6 +156,10 @@ def draw_key(like: jax.Array) -> Any:
     return None
 
 
+def key_from(generator: object) -> Any:
+    return None
+
+
 def slice_view(x: jax.Array, index: tuple[int | slice, ...]) -> str:
     return _NO_VIEWS
 
@@ -165,3 +170,7 @@ def strided_view(x: jax.Array, shape: Sequence[int], strides: Sequence[int], off
 
 def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)
+
+
+def vjp(fn: Callable[..., Any], inputs: Sequence[Any], cotangent: Any) -> Sequence[Any]:
+    return jax.vjp(fn, *inputs)[1](cotangent)

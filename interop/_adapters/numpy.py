@@ -142,6 +142,12 @@ def draw_key(like: np.ndarray) -> Any:
     return np.frombuffer(np.random.bytes(8), np.uint32)  # noqa: NPY002  np.random.seed governs it.
 
 
+def key_from(generator: object) -> Any:
+    if not isinstance(generator, np.random.Generator | np.random.RandomState):
+        return None
+    return np.frombuffer(generator.bytes(8), np.uint32)
+
+
 def slice_view(x: np.ndarray, index: tuple[int | slice, ...]) -> np.ndarray | str:
     if not isinstance(x, np.ndarray):
         return "a NumPy scalar has no memory to share"

@@ -1,13 +1,14 @@
 """What a benchmark case is."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from harness import native
 
-Role = Literal["xops", "peer", "floor", "context"]
+Role = Literal["xops", "peer", "floor", "context", "candidate"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Entry:
     waits: bool = True
     device: str | None = None
     """Where it runs, if its name says so and that is not the case's device."""
+    call: Callable[[Callable[..., Any]], Any] | None = None
+    """Makes the same call of any function in the op's place."""
+
+
+def ours(op: Callable[..., Any], call: Callable[[Callable[..., Any]], Any]) -> Entry:
+    """The row of xops, for which a candidate can stand in. It comes first among the entries."""
+    return Entry("xops", functools.partial(call, op), "xops", call=call)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +64,16 @@ class Case:
     targets: Sequence[Target] = ()
     most_compiles: int | None = None
     measures_memory: bool = False
+    series: str | None = None
+    """Cases that differ only in size share one, and show from what size xops wins."""
+    is_brief: bool = False
+    """It serves its series alone, so it gets less time and no table."""
+    calls: int = 1
+    """How many calls of the op one run makes."""
+
+
+def first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def label(shape: Sequence[int], dtype: np.dtype) -> str:

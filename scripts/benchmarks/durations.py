@@ -9,7 +9,7 @@ import numpy as np
 from harness import native
 
 import xops
-from benchmarks.cases import Case, Entry, Settings, Target, equals, label
+from benchmarks.cases import Case, Entry, Settings, Target, equals, label, ours
 from benchmarks.expand import LARGE, inputs, on_device
 from benchmarks.expand_peers import flat_index, torch_index, torch_tokens
 
@@ -33,7 +33,7 @@ def _case(
 
     def entries(name: str) -> Iterator[Entry]:
         args = on_device(settings, name, x, d)
-        yield Entry("xops", functools.partial(call, getattr(xops, op), *args), "xops")
+        yield ours(getattr(xops, op), lambda fn: call(fn, *args))
         for title, form in forms.get(name, {}).items():
             yield Entry(title, functools.partial(form, *args))
 

@@ -1,7 +1,9 @@
 """Cases of `expand`."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +12,15 @@ from harness import machine, native
 
 import xops
 from benchmarks import expand_peers as peers
-from benchmarks.cases import Case, Entry, Settings, Target, equals, label, write_floor
+from benchmarks.cases import Case, Entry, Settings, Target, equals, label, ours, write_floor
 
 SMALL, LARGE, SINGLE = (8, 50, 80), (32, 128, 384), (1, 100, 384)
 # A result of 1 GB, and one so small that only the crossing counts.
 HUGE, TINY = (128, 192, 1024), (2, 16, 8)
-# Beyond these many tokens a loop takes seconds.
-_LONGEST_LOOP = {"paddle": 500}
+# Results of about 0.1, 5 and 18 MB.
+BETWEEN = ((1, 32, 80), (8, 100, 128), (16, 100, 256))
+# Beyond these many tokens a loop takes too much of the run. Elsewhere it is 500.
+_LONGEST_LOOP = {"torch": 5000}
 
 _ANY = "the fastest form in any framework"
 _TORCH = "the fastest torch form"
@@ -40,14 +44,29 @@ def _forward(
 
     def entries(name: str) -> Iterator[Entry]:
         args = on_device(settings, name, x, d)
-        yield Entry("xops", functools.partial(xops.expand, *args), "xops")
+        yield ours(xops.expand, lambda op: op(*args))
         for title, fn in peers.regulators(name).items():
-            if title != peers.LOOP or (d.size <= _LONGEST_LOOP.get(name, 5000) and x.itemsize > 2):
+            if title != peers.LOOP or (d.size <= _LONGEST_LOOP.get(name, 500) and x.itemsize > 2):
                 yield Entry(title, functools.partial(fn, *args))
         yield from write_floor(name, settings.device, expected.nbytes)
 
     title = f"expand {label(shape, x.dtype)}"
     return Case(title, entries, equals(expected), expected.nbytes, targets)
+
+
+def _by_size(settings: Settings, targets: Mapping[Any, list[Target]]) -> Iterator[Case]:
+    """The sizes that have `targets` get a full race, and those between them a brief one."""
+    for shape in sorted([*targets, *BETWEEN], key=math.prod):
+        case = _forward(settings, shape, targets.get(shape, ()))
+        if shape not in targets:
+            entries = functools.partial(_contenders, case.entries)
+            case = dataclasses.replace(case, entries=entries, is_brief=True)
+        yield dataclasses.replace(case, series="expand")
+
+
+def _contenders(entries: Callable[[str], Iterable[Entry]], name: str) -> Iterator[Entry]:
+    names = ("xops", peers.BEST, *[peers.IDIOM] * (name in ("numpy", "torch")))
+    return (entry for entry in entries(name) if entry.name in names)
 
 
 def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[Target]) -> Case:
@@ -60,14 +79,14 @@ def _with_backward(settings: Settings, shape: Sequence[int], targets: Sequence[T
             return
         data, counts = on_device(settings, name, x, d)
         given = native.tensor(name, cotangent, settings.device)
+        # A framework's first backward pass imports much, which is no contestant's cost.
+        native.pull_back(name, lambda x: x + x, [data], data)
 
         def both(fn: peers.Regulator) -> Any:
             return native.pull_back(name, lambda x: fn(x, counts), [data], given)[0]
 
-        yield Entry("xops", functools.partial(both, xops.expand), "xops")
-        for title, fn in peers.regulators(name).items():
-            if title == peers.BEST or (title != peers.LOOP and name == "jax"):
-                yield Entry(title, functools.partial(both, fn))
+        yield ours(xops.expand, both)
+        yield Entry(peers.BEST, functools.partial(both, peers.regulators(name)[peers.BEST]))
 
     title = f"expand {label(shape, x.dtype)}, forward and backward"
     return Case(title, entries, equals(expected, 1e-4), 2 * cotangent.nbytes, targets)
@@ -93,7 +112,7 @@ def _ragged(
 
         if name == "torch":
             xops.clear_cache()
-        yield Entry("xops", functools.partial(epoch, xops.expand), "xops")
+        yield ours(xops.expand, epoch)
         # JAX's own forms would compile for every batch.
         if name != "jax":
             yield Entry(peers.BEST, functools.partial(epoch, peers.regulators(name)[peers.BEST]))
@@ -105,6 +124,7 @@ def _ragged(
         sum(16 * 256 * int(d.sum(1).max()) * x.itemsize for x, d in batches),
         targets,
         most_compiles=20,
+        calls=count,
     )
 
 
@@ -126,7 +146,7 @@ def _channels_first(settings: Settings, shape: Sequence[int], backward: bool) ->
                 return fn(data, counts)
             return native.pull_back(name, lambda x: fn(x, counts), [data], given)[0]
 
-        yield Entry("xops", functools.partial(run, functools.partial(xops.expand, axis=-1)), "xops")
+        yield ours(xops.expand, lambda op: run(functools.partial(op, axis=-1)))
         for title, fn in peers.channels_first(name).items():
             yield Entry(title, functools.partial(run, fn))
 
@@ -142,7 +162,7 @@ def _crossing(settings: Settings) -> Case:
 
     def entries(name: str) -> Iterator[Entry]:
         args = on_device(settings, name, x, d.astype(np.int32))
-        yield Entry("xops", functools.partial(xops.expand, *args, **options), "xops")
+        yield ours(xops.expand, lambda op: op(*args, **options))
         if name == "torch":
             back = native.load(name).from_dlpack
             yield Entry(_ROUND_TRIP, lambda: back(jitted(*map(jax.dlpack.from_dlpack, args))))
@@ -158,11 +178,11 @@ def _on_the_device_path(settings: Settings, racing: Sequence[str]) -> Iterator[C
         return [Target(_TORCH, factor, "torch")] if settings.device == "gpu" else []
 
     yield _crossing(settings)
-    yield _forward(settings, LARGE, on_gpu(0.7))
+    sizes = {LARGE: on_gpu(0.7)} | ({HUGE: on_gpu(1)} if settings.device == "gpu" else {})
+    yield from _by_size(settings, sizes)
     yield _with_backward(settings, LARGE, on_gpu(0.7))
     yield _ragged(settings, 300, racing, on_gpu(0.7))
     if settings.device == "gpu":
-        yield _forward(settings, HUGE, on_gpu(1))
         yield _with_backward(settings, HUGE, on_gpu(1.5))
 
 
@@ -179,9 +199,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         return
     loop = Target("the torch loop", 50, "torch", (peers.LOOP,))
     small = [loop, Target(_ANY, 1), Target(_TORCH, 1, "torch"), Target(f"aim: {_ANY}", 1.5)]
-    yield _forward(settings, SMALL, small)
     floors = [Target("the floor", 0.6, role="floor"), Target("aim: the floor", 0.9, role="floor")]
-    yield _forward(settings, LARGE, [Target(_ANY, 2), *floors])
+    yield from _by_size(settings, {SMALL: small, LARGE: [Target(_ANY, 2), *floors]})
     yield _with_backward(settings, LARGE, [Target(_TORCH, 3, "torch")])
     yield _ragged(settings, 300, racing, [Target(_TORCH, 1, "torch")])
 

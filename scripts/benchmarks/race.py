@@ -14,7 +14,8 @@ from benchmarks.cases import Case, Entry, Settings, Target
 # A turn warms up for this long, and is then timed for as long. In a shorter one, the last
 # contestant's threads still spin, and this one's have not yet spread over the cores.
 _TURN_SECONDS = 0.015
-LEAD = "torch"
+_SLOW = 2 * _TURN_SECONDS
+LEAD, WRONG = "torch", "wrong answer"
 
 
 @dataclasses.dataclass
@@ -68,13 +69,13 @@ def _admit(case: Case, entry: Entry, framework: str, device: str) -> _Runner:
         # A peer may lack a dtype or a device; xops may not.
         if entry.role == "xops":
             raise
-        row.note = f"failed: {str(error).strip().splitlines()[0][:50]}"
+        row.note = f"failed: {(str(error).strip() or repr(error)).splitlines()[0][:50]}"
     else:
         if entry.role != "floor":
             if native.device_of(result) != (entry.device or device):
                 row.note = "ran on the wrong device"
             elif not case.is_right(native.values(result)):
-                row.note = "wrong answer"
+                row.note = WRONG
     return _Runner(row, entry.run, wait, entry.waits)
 
 
@@ -83,13 +84,13 @@ def _take_turns(runners: list[_Runner], seconds: float) -> None:
     for turn in range(rounds):
         for runner in runners:
             # A slow contestant takes three turns, spread over the race, and needs no warming.
-            slow = bool(runner.times) and runner.times[0] > 2 * _TURN_SECONDS
+            slow = bool(runner.times) and runner.times[0] > _SLOW
             if slow and turn not in (rounds // 2, rounds - 1):
                 continue
             calls, start = 0, time.perf_counter()
             while not slow and time.perf_counter() - start < _TURN_SECONDS:
                 once, calls = runner.time(1), calls + 1
-            runner.times.append(once if calls and once > 0.2 else runner.time(max(calls, 1)))
+            runner.times.append(once if calls and once > _SLOW else runner.time(max(calls, 1)))
 
 
 def race(case: Case, settings: Settings, seconds: float) -> list[Row]:

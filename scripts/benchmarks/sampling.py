@@ -9,13 +9,13 @@ from scipy import special
 
 import xops
 from benchmarks import sampling_peers as peers
-from benchmarks.cases import Case, Entry, Settings, Target, label
+from benchmarks.cases import Case, Entry, Settings, Target, label, ours
 
 BATCH = (64, 128256)
 _FASTEST = "the fastest peer"
 
 
-def _plausible(logits: np.ndarray) -> Callable[[np.ndarray], bool]:
+def plausible(logits: np.ndarray) -> Callable[[np.ndarray], bool]:
     """Whether draws are possible, with a mean log-probability within five standard errors."""
     logp = special.log_softmax(logits.astype(np.float64), 1)
     p, finite = np.exp(logp), np.nan_to_num(logp, neginf=0)
@@ -41,7 +41,7 @@ def _one_draw(
 
     def entries(name: str) -> Iterator[Entry]:
         x = native.tensor(name, logits, settings.device)
-        yield Entry("xops", lambda: xops.categorical(logits=x, seed=1, **filters), "xops")
+        yield ours(xops.categorical, lambda op: op(logits=x, seed=1, **filters))
         if filters:
             samplers = peers.filtered(name, x, filters.get("top_k"), filters["top_p"])
         else:
@@ -52,8 +52,9 @@ def _one_draw(
 
     notes = [f"{name}={value}" for name, value in filters.items()] + ["flat"] * (spread == 0)
     title = ", ".join([f"categorical {label(shape, logits.dtype)}", *notes])
-    is_right = _plausible(xops.reference.filter_logits(logits, **filters))
-    return Case(title, entries, is_right, logits.nbytes, targets)
+    is_right = plausible(xops.reference.filter_logits(logits, **filters))
+    series = None if notes or dtype else "categorical"
+    return Case(title, entries, is_right, logits.nbytes, targets, series=series)
 
 
 def _resampling(settings: Settings, size: int) -> Case:
@@ -65,7 +66,7 @@ def _resampling(settings: Settings, size: int) -> Case:
         yield from (Entry(*sampler) for sampler in peers.many(name, x, size).items())
 
     title = f"categorical, {size:,} draws from as many weights"
-    is_right = _plausible(np.log(weights)[None])
+    is_right = plausible(np.log(weights)[None])
     return Case(title, entries, is_right, 0, [Target(_FASTEST, 1)], measures_memory=True)
 
 
@@ -73,10 +74,10 @@ def cases(settings: Settings) -> Iterator[Case]:
     multinomial, sort = ("torch", ("multinomial",)), ("torch", (peers.SORT,))
     if settings.shape or settings.device == "gpu":
         shape = settings.shape or (128, 131072)
-        yield _one_draw(settings, shape, [Target("torch.multinomial", 3, *multinomial)])
-        yield _one_draw(
-            settings, shape, [Target("sorting", 5, *sort)], top_k=min(50, shape[1]), top_p=0.9
-        )
+        yield _one_draw(settings, shape, [Target("torch.multinomial", 1.3, *multinomial)])
+        targets = [Target("topk", 1.2, "torch", (peers.TOPK,)), Target("sorting", 5, *sort)]
+        yield _one_draw(settings, shape, targets, top_k=min(50, shape[1]), top_p=0.9)
+        yield _one_draw(settings, shape, [Target("sorting", 6, *sort)], top_p=0.9)
         return
     targets = [
         Target(_FASTEST, 2.5),

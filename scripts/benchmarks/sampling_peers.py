@@ -1,6 +1,7 @@
 """Each framework's own sampler, and the best hand-written ones."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,16 @@ CUMSUM, TOPK, SORT = "softmax + cumsum + searchsorted", "topk route", "sorting r
 _RNG = np.random.default_rng(0)
 
 
-def _search(torch: Any, ends: Any) -> Any:
+def search(torch: Any, ends: Any) -> Any:
     """One draw from each row of running sums."""
     targets = torch.rand(len(ends), 1, device=ends.device) * ends[:, -1:]
     return torch.searchsorted(ends, targets).clamp_(max=ends.shape[1] - 1)
+
+
+def flashinfer_for(x: Any) -> Any:
+    """Its samplers, if it is installed and `x` is on a GPU."""
+    usable = x.is_cuda and native.is_installed("flashinfer")
+    return importlib.import_module("flashinfer.sampling") if usable else None
 
 
 def _torch_plain(x: Any) -> Samplers:
@@ -31,13 +38,15 @@ def _torch_plain(x: Any) -> Samplers:
 
     def blocks() -> Any:
         weights = softmax().view(len(x), -1, 128)
-        block = _search(torch, weights.sum(2).cumsum_(1))
+        block = search(torch, weights.sum(2).cumsum_(1))
         inside = weights.gather(1, block[..., None].expand(-1, 1, 128))[:, 0]
-        return block * 128 + _search(torch, inside.cumsum_(1))
+        return block * 128 + search(torch, inside.cumsum_(1))
 
+    sampling = flashinfer_for(x)
     return {
+        **({"FlashInfer": lambda: sampling.sampling_from_logits(x.float())} if sampling else {}),
         "multinomial": lambda: torch.multinomial(x.softmax(1, torch.float32), 1),
-        CUMSUM: lambda: _search(torch, softmax().cumsum_(1)),
+        CUMSUM: lambda: search(torch, softmax().cumsum_(1)),
         **({"softmax, block, then class": blocks} if x.shape[1] % 128 == 0 else {}),
     }
 
@@ -69,31 +78,41 @@ def plain(name: str, x: Any) -> Samplers:
     return {"Generator.choice": choice, "exp + cumsum + compare": by_sums}
 
 
+def from_sorted(top: tuple[Any, Any], top_p: Any) -> Any:
+    torch, (values, classes) = native.load("torch"), top
+    weights = values.softmax(1, torch.float32)
+    weights *= weights.cumsum(1) - weights < top_p
+    return classes.gather(1, search(torch, weights.cumsum_(1)))
+
+
+def top_by_blocks(x: Any, count: int) -> tuple[Any, Any]:
+    rows = x.view(len(x), -1, 32)
+    blocks = rows.amax(2).topk(count, sorted=False).indices
+    values, at = rows.gather(1, blocks[..., None].expand(-1, -1, 32)).flatten(1).topk(count)
+    return values, blocks.gather(1, at // 32) * 32 + at % 32
+
+
 def filtered(name: str, x: Any, top_k: int | None, top_p: float) -> Samplers:
     if name != "torch":
         return {}
-    torch = native.load(name)
-
-    def from_sorted(values: Any, classes: Any) -> Any:
-        weights = values.softmax(1, torch.float32)
-        weights *= weights.cumsum(1) - weights < top_p
-        return classes.gather(1, _search(torch, weights.cumsum_(1)))
 
     def by_sorting() -> Any:
         values, classes = x.sort(1, descending=True)
-        return from_sorted(values[:, :top_k], classes)
-
-    def by_blocks() -> Any:
-        rows = x.view(len(x), -1, 32)
-        blocks = rows.amax(2).topk(top_k, sorted=False).indices
-        values, at = rows.gather(1, blocks[..., None].expand(-1, -1, 32)).flatten(1).topk(top_k)
-        return from_sorted(values, blocks.gather(1, at // 32) * 32 + at % 32)
+        return from_sorted((values[:, :top_k], classes), top_p)
 
     samplers: Samplers = {SORT: by_sorting}
     if top_k:
-        samplers[TOPK] = lambda: from_sorted(*x.topk(top_k))
+        samplers[TOPK] = lambda: from_sorted(x.topk(top_k), top_p)
         if x.shape[1] % 32 == 0 and x.shape[1] >= 32 * top_k:
-            samplers["block maxima, then topk"] = by_blocks
+            samplers["block maxima, then topk"] = lambda: from_sorted(
+                top_by_blocks(x, top_k), top_p
+            )
+    if sampling := flashinfer_for(x):
+        samplers["FlashInfer"] = lambda: (
+            sampling.top_k_top_p_sampling_from_logits(x.float(), top_k, top_p)
+            if top_k
+            else sampling.top_p_sampling_from_probs(sampling.softmax(x.float()), top_p)
+        )
     return samplers
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from harness import native
 
 import xops
-from benchmarks.cases import Case, Entry, Settings, Target, equals, label, write_floor
+from benchmarks.cases import Case, Entry, Settings, Target, equals, label, ours, write_floor
 
 _COPYING = "the fastest copying peer"
 _ROUND_TRIP = "DLPack round trip through jit"
@@ -48,7 +48,8 @@ def _case(
     settings: Settings,
     title: str,
     shape: Sequence[int],
-    op: Callable[[Any, bool], Any],
+    op: Callable[..., Any],
+    arguments: Sequence[Any],
     index: tuple[Any, ...],
     copy: bool,
     *targets: Target,
@@ -60,27 +61,25 @@ def _case(
         if not copy and name in ("jax", "tensorflow"):
             return
         x = native.tensor(name, array, settings.device)
-        yield Entry("xops", lambda: op(x, copy), "xops")
+        yield ours(op, lambda fn: fn(x, *arguments, copy=copy))
         if copy:
             yield from _copiers(name, x, index)
             yield from write_floor(name, settings.device, expected.nbytes)
         else:
             yield Entry("index", lambda: x[index])
 
+    series = f"{title}, copy" if copy else None
     title = f"{title} {label(shape, array.dtype)}, {'copy' if copy else 'view'}"
-    return Case(title, entries, equals(expected), expected.nbytes * copy, targets)
+    return Case(title, entries, equals(expected), expected.nbytes * copy, targets, series=series)
 
 
 def _stride_two(
     settings: Settings, shape: Sequence[int], axes: int, copy: bool, *targets: Target
 ) -> Case:
     bounds = list(range(axes)), [0] * axes, [99999] * axes, [2] * axes
-
-    def op(x: Any, copy: bool) -> Any:
-        return xops.strided_slice(x, *bounds, copy=copy)
-
     title = "strided_slice" if axes == len(shape) else "strided_slice of rows"
-    return _case(settings, title, shape, op, (np.s_[0:99999:2],) * axes, copy, *targets)
+    index = (np.s_[0:99999:2],) * axes
+    return _case(settings, title, shape, xops.strided_slice, bounds, index, copy, *targets)
 
 
 def strided_slice(settings: Settings) -> Iterator[Case]:
@@ -102,11 +101,7 @@ def select(settings: Settings) -> Iterator[Case]:
     shape = settings.shape or (32, 50, 1, 512)
     dim = min(1, len(shape) - 1)
     entry = min(7, shape[dim] - 1)
-
-    def op(x: Any, copy: bool) -> Any:
-        return xops.select(x, dim, entry, copy=copy)
-
     index = (*[slice(None)] * dim, entry)
     trip = Target("a hand-written round trip", 2, "torch", (_ROUND_TRIP,))
-    yield _case(settings, "select", shape, op, index, True, trip, Target(_COPYING, 1))
-    yield _case(settings, "select", shape, op, index, False, _VIEW)
+    for copy, targets in ((True, [trip, Target(_COPYING, 1)]), (False, [_VIEW])):
+        yield _case(settings, "select", shape, xops.select, (dim, entry), index, copy, *targets)

@@ -1,1 +1,1 @@
-"""The cross-check: random cases, each framework's own ops, and their comparison with xops."""
+"""What the cross-check runs when it is given no candidate."""

@@ -12,4 +12,4 @@ if str(ROOT) not in sys.path:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("GLOG_minloglevel", "1")
+os.environ.setdefault("GLOG_minloglevel", "2")

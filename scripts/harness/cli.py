@@ -12,6 +12,7 @@ from absl import app, flags, logging
 from harness import native
 
 JSON_VERSION = 1
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def fail(message: str) -> NoReturn:
@@ -19,12 +20,15 @@ def fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
+def hint(word: str, options: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(options), 1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
 def choose(flag: str, value: str, options: Iterable[str]) -> str:
     options, spelt = list(options), value.strip().lower().replace("-", "_")
     if spelt not in options:
-        close = difflib.get_close_matches(spelt, options, 1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        fail(f"--{flag} is {value!r}; expected one of {', '.join(options)}.{hint}")
+        fail(f"--{flag} is {value!r}; expected one of {', '.join(options)}.{hint(spelt, options)}")
     return spelt
 
 

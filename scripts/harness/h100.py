@@ -4,10 +4,12 @@ It needs JAX's CUDA plugin and `ptxas`, but no driver and no CUDA library.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import topologies
 
 # The H100 SXM's published limits, in the text form of XLA's GpuTargetConfigProto.
@@ -34,7 +36,10 @@ _LIMITS = {
 
 # These only name or regroup memory.
 _NO_WORK = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
+_IN_PLACE = {"scatter", "dynamic-update-slice"}
+_PICKING = ("gather", "dynamic-slice", *_IN_PLACE)
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+_VALUE = re.compile(r"%([\w.-]+) = (.*?) [a-z][a-z-]*\(")
 _OPCODE = re.compile(r" = .*? ([a-z][a-z-]*)\(")
 
 
@@ -58,14 +63,24 @@ class Counts:
     """Branches, and loops of unknown length: the host must read a value before it can go on."""
     atomics: int = 0
     """Scatters that add floats, whose sums differ from run to run."""
+    reads: int = 0
+    """Passes over the largest input, or a copy of it. Picking out some of it is no pass."""
     callbacks: int = 0
     temporary_megabytes: float = 0
 
 
 class _Step(NamedTuple):
+    name: str
     opcode: str
     line: str
     callees: list[str]
+    operands: list[str]
+
+
+def _elements(types: str) -> int:
+    """Those of the largest array in a type such as `(f32[8,4], s32[])`."""
+    shapes = re.findall(r"\[([\d,]*)\]", types)
+    return max((math.prod(map(int, re.findall(r"\d+", s))) for s in shapes), default=0)
 
 
 def count(compiled: Any) -> Counts:
@@ -77,7 +92,22 @@ def count(compiled: Any) -> Counts:
             found = _OPCODE.search(line)
             if found and found[1] not in _NO_WORK:
                 named = re.findall(r"%([\w.-]+)", line[found.end() :])
-                yield _Step(found[1], line, [callee for callee in named if callee in bodies])
+                callees = [callee for callee in named if callee in bodies]
+                yield _Step(line.split("%")[1].split()[0], found[1], line, callees, named)
+
+    sizes = {name: _elements(types) for name, types in _VALUE.findall(text)}
+    half = max(math.prod(x.shape) for x in jax.tree.leaves(compiled.args_info)) / 2
+
+    def large_operands(step: _Step) -> int:
+        return sum(sizes.get(name, 0) > half for name in set(step.operands))
+
+    def makes_a_pass(step: _Step) -> bool:
+        if step.opcode != "fusion":
+            return step.opcode not in _PICKING
+        inner = list(steps(step.callees[0]))
+        reduces = any(s.opcode in ("reduce", "reduce-window") and large_operands(s) for s in inner)
+        # A fusion computes only the elements that its result needs.
+        return reduces or (sizes[step.name] > half and not {s.opcode for s in inner} & _IN_PLACE)
 
     def adds_floats(step: _Step) -> bool:
         if step.opcode != "scatter":
@@ -92,6 +122,7 @@ def count(compiled: Any) -> Counts:
         for step in steps(name):
             if step.opcode not in ("call", "while", "conditional"):
                 counts.launches += times
+                counts.reads += times * large_operands(step) * makes_a_pass(step)
                 counts.atomics += adds_floats(step)
                 counts.callbacks += bool(re.search('custom_call_target="[^"]*callback', step.line))
                 continue

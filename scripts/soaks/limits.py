@@ -4,6 +4,7 @@ import resource
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import psutil
@@ -23,19 +24,30 @@ def _jobs(rows: int) -> dict[str, Callable[[], object]]:
     def data(*shape: int) -> np.ndarray:
         return aligned_copy(rng.standard_normal(shape, np.float32))
 
-    x, d, logits = data(rows, 128, 384), rng.integers(1, 20, (rows, 128)), data(2 * rows, 128256)
-    frames = xops.expand(x, d)
+    x, d = data(rows, 128, 384), rng.integers(1, 20, (rows, 128))
+    # Like with like: a power of two of rows is spared a copy, which ten times as many never are.
+    logits = data(3 * rows, 128256)
+    frames, scores = xops.expand(x, d), data(rows, 800, 160)
+    seen: dict[str, Any] = {
+        "generated": rng.integers(0, 128256, (3 * rows, 512)),
+        "repetition_penalty": 1.2,
+    }
+    target, drafts = logits.reshape(rows, 3, -1), np.zeros((rows, 2), int)
     return {
         "expand": lambda: xops.expand(x, d),
         "scale_durations": lambda: xops.scale_durations(d, 1.3),
         "alignment": lambda: xops.alignment(d),
         "pool_by_duration": lambda: xops.pool_by_duration(frames, d),
         "gaussian_expand": lambda: xops.gaussian_expand(x, d),
+        "monotonic_durations": lambda: xops.monotonic_durations(scores),
         "strided_slice": lambda: xops.strided_slice(frames, [1, 2], [0, 0], [None, None], [2, 2]),
         "as_strided": lambda: xops.as_strided(x, (x.size // 2 - 4, 8), (2, 1)),
         "select": lambda: xops.select(frames, 2, 7),
         "categorical": lambda: xops.categorical(logits=logits, seed=0),
         "filter_logits": lambda: xops.filter_logits(logits, top_k=50),
+        "adjust_logits": lambda: xops.adjust_logits(logits, **seen),
+        "next_token": lambda: xops.next_token(logits, **seen, seed=0, top_k=50, top_logprobs=5),
+        "verify_draft": lambda: xops.verify_draft(target, drafts, seed=0),
     }
 
 

@@ -41,7 +41,15 @@ _OPS: dict[str, Call] = {
     "select": lambda m, x, d: m.select(x, 1, -1),
     "filter_logits": lambda m, x, d: m.filter_logits(x, temperature=0.5, top_k=1),
     "categorical": lambda m, x, d: m.categorical(logits=x, temperature=0, seed=0, check=False),
+    "monotonic_durations": lambda m, x, d: m.monotonic_durations(x, token_lengths=1),
+    "adjust_logits": lambda m, x, d: m.adjust_logits(x, **_history(d)),
+    "next_token": lambda m, x, d: m.next_token(x, **_history(d), temperature=0, seed=0).token,
+    "verify_draft": lambda m, x, d: m.verify_draft(x, 0 * d[:, 1:], temperature=0, seed=0)[0],
 }
+
+
+def _history(d: np.ndarray) -> dict[str, Any]:
+    return {"generated": 0 * d[..., None], "presence_penalty": 1}
 
 
 def _few_frames(d: np.ndarray) -> int | None:
@@ -51,6 +59,9 @@ def _few_frames(d: np.ndarray) -> int | None:
 
 def _is_right(call: Call, name: str, x: np.ndarray, d: np.ndarray, got: np.ndarray) -> bool:
     """The reference is slow, so it sees the first rows and tokens, where those stand alone."""
+    if name == "monotonic_durations":
+        # The one real token gets every frame.
+        return bool((got[:, 0] == x.shape[1]).all() and not got[:, 1:].any())
     if name not in ("strided_slice", "as_strided", "select"):
         x, d = x[:2, :99], d[:2, :99]
         d = d if name == "scale_durations" else np.minimum(d, 9999)

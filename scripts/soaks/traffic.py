@@ -14,8 +14,7 @@ from numpy.random import Generator
 from rich.progress import track
 
 import xops
-from interop import _cpu, _operands
-from interop._compile import MOST_PROGRAMS
+from interop import _programs
 from soaks import PATHS, Finding, on_path
 
 _STAGES = 10
@@ -33,6 +32,9 @@ def _random_job(rng: Generator) -> Job:
     if kind < 0.02:
         size = next(_new_sizes)
         return grid, lambda m, x: m.as_strided(x, (size, 2), (0, 3), i)
+    logits, ids = -grid[: len(d) ** 2], rng.integers(-1, 16, (len(d) ** 2, d.shape[1]))
+    seen = {"generated": ids, "presence_penalty": 0.5}
+    target, drafts = -grid.reshape(4, 4, 16)[: len(d)], d[:, :3]
     jobs: list[Job] = [
         (x, lambda m, x: m.expand(x, d)),
         (x, lambda m, x: m.expand(x, d)),
@@ -43,8 +45,21 @@ def _random_job(rng: Generator) -> Job:
         (grid, lambda m, x: m.strided_slice(x, [1], [i], [i + 4], [2])),
         (grid, lambda m, x: m.filter_logits(x, top_k=i + 1)),
         (-grid, lambda m, x: m.categorical(logits=x, temperature=0, seed=i)),
+        (x[..., :8], lambda m, x: m.monotonic_durations(x)),
+        (logits, lambda m, x: m.adjust_logits(x, **seen)),
+        (logits, lambda m, x: m.next_token(x, **seen, temperature=0, seed=i).rank),
+        (target, lambda m, x: m.verify_draft(x, drafts % 16, temperature=0, seed=i)[0]),
     ]
     return jobs[rng.integers(len(jobs))]
+
+
+def _gradient(name: str, fn: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:
+    if name != "paddle":
+        return native.pull_back(name, fn, [x], cotangent)[0]
+    # `paddle.grad` crashes when two threads call it, even on Paddle's own operators.
+    x.stop_gradient = False
+    fn(x).backward(cotangent)
+    return x.grad
 
 
 def _is_right(rng: Generator, frameworks: Sequence[str]) -> bool:
@@ -53,9 +68,9 @@ def _is_right(rng: Generator, frameworks: Sequence[str]) -> bool:
     given = native.tensor(name, data)
     got = native.values(call(xops, given))
     # An eager gradient in JAX is a trace, which would compile for each of these shapes.
-    if name not in ("numpy", "jax") and data.ndim == 3 and rng.random() < 0.2:
+    if name not in ("numpy", "jax") and data.ndim == got.ndim == 3 and rng.random() < 0.2:
         ones = native.tensor(name, np.ones_like(got))
-        (gradient,) = native.pull_back(name, lambda x: call(xops, x), [given], ones)
+        gradient = _gradient(name, lambda x: call(xops, x), given, ones)
         if native.values(gradient).sum() != call(xops.reference, np.ones_like(data)).sum():
             return False
     return bool(np.array_equal(got, call(xops.reference, data)))
@@ -75,13 +90,17 @@ def mixed_calls(calls: int, threads: int, frameworks: Sequence[str]) -> Iterator
                 wrong += sum(pool.map(work, range(stage * threads, (stage + 1) * threads)))
             machine.release_free_memory()
             memory.append(machine.resident() >> 20)
-            programs.append(sum(m.program.cache_info().currsize for m in (_cpu, _operands)))
+            programs.append(len(_programs.held()))
     yield Finding(
         f"{each * _STAGES * threads:,} calls from {threads} threads, on both paths",
         f"{wrong} wrong",
         not wrong,
     )
-    yield Finding("programs held, by tenths", str(programs), max(programs) <= 2 * MOST_PROGRAMS)
+    yield Finding(
+        "programs held, by tenths",
+        str(programs),
+        max(programs) <= _programs.MOST_PROGRAMS + threads,
+    )
     # Memory may rise until the cache is full. A short run is allowed 3 MB for each new program.
     allowed = 0.03 * memory[-1] + 3 * (programs[-1] - programs[_STAGES // 2])
     yield Finding(

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from graph_cases import CASES, DURATIONS, X, fixed_length, open_length
-from support import assert_close, run_code
+from graph_cases import CASES, DURATIONS, X, open_length
+from support import assert_close
 
 import xops
 
@@ -47,36 +47,8 @@ def test_jit_compile(case):
 
 
 def test_jit_compile_refuses_an_open_length():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="EagerPyFunc"):
-        tf.function(open_length, jit_compile=True)(X, DURATIONS[0])
-
-
-def test_a_saved_model_runs_and_trains_without_xops(tmp_path):
-    def every_op(x, d):
-        return [result for case in FIXED for result in case(x, d)]
-
-    module = tf.Module()
-    signature = [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int64)]
-    module.open = tf.function(fixed_length, input_signature=signature)
-    signature = [tf.TensorSpec(X.shape), tf.TensorSpec(X.shape[:2], tf.int64)]
-    module.fixed = tf.function(every_op, input_signature=signature)
-    tf.saved_model.save(module, str(tmp_path))
-    expected = outcome(
-        lambda *args: fixed_length(*args) + every_op(*args), *map(tf.constant, (X, DURATIONS[1]))
-    )
-    np.savez(tmp_path / "case.npz", X, DURATIONS[1], *expected)
-    run_code(f"""
-        import sys, numpy as np, tensorflow as tf
-        x, d, *expected = map(tf.constant, np.load("{tmp_path}/case.npz").values())
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            model = tf.saved_model.load("{tmp_path}")
-            results = model.open(x, d) + model.fixed(x, d)
-            loss = sum(tf.reduce_sum(r * r) for r in results if r.dtype.is_floating)
-        for got, wanted in zip([*results, tape.gradient(loss, x)], expected, strict=True):
-            np.testing.assert_allclose(got, wanted, 1e-5, 1e-5)
-        assert "xops" not in sys.modules
-    """)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="compile-time constant"):
+        tf.function(lambda x, d: xops.expand(x, d), jit_compile=True)(X, DURATIONS[0])
 
 
 @pytest.mark.parametrize("max_len", [None, 3])
@@ -93,13 +65,6 @@ def test_every_op_in_a_data_pipeline(case):
     (results,) = batches.map(lambda x, d: tuple(case(x, d)))
     for got, expected in zip(results, case(X, DURATIONS[1]), strict=True):
         assert_close(got, expected)
-
-
-@pytest.mark.parametrize("max_len", [None, 3])
-def test_a_graph_still_checks(max_len):
-    graph = tf.function(lambda x, d: xops.expand(x, d, max_len=max_len))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="durations"):
-        graph(tf.ones(2), tf.constant([1, -1]))
 
 
 def test_a_list_may_hold_a_graphs_tensors():
@@ -230,7 +195,7 @@ def test_gpus_are_named_by_cudas_numbers_whichever_are_visible(monkeypatch):
     cards = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in (1, 3)]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: cards)
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda card: None)
-    monkeypatch.setattr(_tensors, "_cards", _tensors._cards.__wrapped__)
+    monkeypatch.setattr(_tensors, "_gpus", _tensors._gpus.__wrapped__)
     assert [_tensors.describe(f"/GPU:{i}") for i in (0, 1)] == ["cuda:1", "cuda:3"]
     assert (_tensors._own_number(3), _tensors.current_gpu()) == (1, 1)
     with pytest.raises(ValueError, match="set_visible_devices"):

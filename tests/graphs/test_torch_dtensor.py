@@ -20,6 +20,8 @@ cases = {
     "slices": lambda x, d, v: [xops.select(x, 1, 2), xops.strided_slice(x, [2], [1], [9], [2])],
     "one seed": lambda x, d, v: xops.categorical(logits=x, seed=3, temperature=v, return_logprobs=True),
     "each row": lambda x, d, v: [xops.categorical(logits=x, seed=d, top_k=d), xops.filter_logits(x, top_k=d)],
+    "step": lambda x, d, v: xops.next_token(x, generated=d[..., None], presence_penalty=v, seed=3, top_logprobs=2),
+    "decoding": lambda x, d, v: [xops.adjust_logits(x, bias=v), *xops.verify_draft(x, d[:, 1:], seed=3)],
 }
 
 def outcome(case, place):

@@ -62,7 +62,8 @@ def test_compile_without_a_graph_break(case, dynamic):
 
 def test_inductor_as_the_first_call_of_a_process():
     run_code("""
-        import torch, xops
+        import torch, torch._inductor.config, xops
+        torch._inductor.config.cpp.vec_isa_ok = False  # Probing for it takes longer than the test.
         @torch.compile(fullgraph=True)
         def model(x, d):
             return xops.expand(x.sin(), d).square()
@@ -121,8 +122,10 @@ def test_opcheck(case):
     with Listener():
         case(torch.tensor(X), torch.tensor(DURATIONS[0]))
     assert calls
-    for tensors, *rest in calls.values():
-        leaves = [t.clone().requires_grad_(t.is_floating_point()) for t in tensors]
+    for name, (tensors, *rest) in calls.items():
+        # opcheck adds every result into the first, and so fails where that is an integer.
+        tracks = name != "next_token"
+        leaves = [t.clone().requires_grad_(tracks and t.is_floating_point()) for t in tensors]
         assert set(torch.library.opcheck(operator, (leaves, *rest)).values()) == {"SUCCESS"}
 
 

@@ -1,60 +1,153 @@
 import io
 
-import numpy as np
 import pytest
 import torch
-from support import assert_same
+from engines import Engine
+from saved_cases import BAD, GOOD, INPUTS, SAVED_AT, assert_right, model, run_without_xops
+from support import assert_close
 
 import xops
 
-pytestmark = pytest.mark.needs("onnx", "onnxruntime", "onnxscript")
+pytestmark = [
+    pytest.mark.needs("onnx", "onnxruntime", "onnxscript"),
+    pytest.mark.filterwarnings("ignore:You are using the legacy TorchScript-based ONNX export"),
+]
+EXPORTERS = pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 
 
-class Regulator(torch.nn.Module):
-    def forward(self, x, predicted):
-        durations = xops.scale_durations(predicted, 1.5, min_duration=1)
-        frames, lengths = xops.expand(x, durations, pad_value=-1, return_lengths=True)
-        return (
-            frames,
-            lengths,
-            xops.expand(x.transpose(1, 2), durations, axis=-1, max_len=9),
-            xops.select(frames, 1, -1),
-            xops.select(x, 1, -1),
-            xops.strided_slice(x, [1, 2], [99999, 1], [-99999, None], [-2, 2]),
-            xops.strided_slice(x, [1], [-60], [-70], [-1]),
-            *(
-                xops.scale_durations(predicted, 0.5, rounding=r)
-                for r in ("half_up", "ceil", "cumulative")
-            ),
-        )
+class Module(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *inputs):
+        return self.fn(*inputs)
 
 
-def example(batch, tokens):
-    rng = np.random.default_rng(tokens)
-    x = rng.normal(size=(batch, tokens, 4)).astype("f4")
-    return torch.tensor(x), torch.tensor(rng.integers(0, 9, (batch, tokens)) / 2).float()
+def exported(exporter, fn, inputs, axes):
+    """`inputs` are named arrays, and `axes` names the open axes of each."""
+    module, example = Module(fn).eval(), tuple(map(torch.tensor, inputs.values()))
+    if exporter == "dynamo":
+        options = {"dynamic_shapes": (tuple(axes.values()),), "verbose": False}
+        program = torch.onnx.export(module, example, input_names=list(inputs), **options)
+        return program.model_proto.SerializeToString()
+    file = io.BytesIO()
+    torch.onnx.export(
+        module, example, file, input_names=list(inputs), dynamic_axes=axes, dynamo=False
+    )
+    return file.getvalue()
 
 
-def test_export_gives_standard_operators_for_any_size():
+def every_op(exporter):
+    axes = {
+        name: {axis: n for axis, n in enumerate(shape) if type(n) is str}
+        for name, (_, shape) in INPUTS.items()
+    }
+    return exported(exporter, lambda *inputs: model(xops, *inputs), SAVED_AT, axes)
+
+
+def built(file):
+    engine, ranges = Engine(), [(1, 1, 1), (4, 50, 400), (16, 200, 16000)]
+    ranges = [dict(zip(("batch", "tokens", "frames"), sizes, strict=True)) for sizes in ranges]
+    engine.parse(file)
+    profile = {
+        name: [[sizes.get(n, n) for n in shape] for sizes in ranges]
+        for name, (_, shape) in INPUTS.items()
+    }
+    return engine, engine.build(**profile)
+
+
+# One test, since an export takes many seconds, and each worker would repeat a fixture's.
+@EXPORTERS
+@pytest.mark.needs("tensorrt_rtx")
+def test_an_export_runs_at_other_sizes_without_xops_and_builds_in_tensorrt(exporter, tmp_path):
+    import onnx
+
+    file = every_op(exporter)
+    nodes = onnx.load_from_string(file).graph.node
+    assert {node.domain for node in nodes} == {""}
+    assert not {"Loop", "Scan", "If", "SequenceAt"} & {node.op_type for node in nodes}
+    # Those of the two Gaussian expansions. Every other op is linear in its result.
+    assert sum(node.op_type == "MatMul" for node in nodes) == 2
+
+    (tmp_path / f"{exporter}.onnx").write_bytes(file)
+    results = run_without_xops(tmp_path, exporter)[0][exporter]
+    for case in GOOD | BAD:
+        assert_right(results[case], case)
+
+    # TensorRT must infer each size that all cases share, and leave the others open.
+    columns = zip(*([y.shape for y in results[case]] for case in GOOD), strict=True)
+    shapes = [
+        tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*column, strict=True))
+        for column in columns
+    ]
+    assert built(file)[0].output_shapes() == shapes
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_tensorrt_builds_at_fixed_sizes():
+    """There it treats small tensors as shapes, and counts a scatter's indices."""
+
+    def both(x, durations):
+        return xops.expand(x, durations), xops.alignment(durations, max_len=2)
+
+    engine, inputs = Engine(), {name: SAVED_AT[name] for name in ("x", "durations")}
+    engine.parse(exported("torchscript", both, inputs, {}))
+    engine.build()
+    assert engine.output_shapes() == [(2, -1, 4), (2, 2, 5)]
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("tensorrt_rtx")
+@EXPORTERS
+def test_the_engine_runs(exporter):
+    engine, plan = built(every_op(exporter))
+    for case in ("larger", "smaller"):
+        expected = model(xops.reference, *GOOD[case].values())
+        for got, wanted in zip(engine.run(plan, GOOD[case]), expected, strict=True):
+            # TensorRT may multiply matrices in TF32.
+            assert_close(got, wanted, 5e-3)
+
+
+@EXPORTERS
+def test_options_may_be_sizes_tensors_and_lists(exporter):
     import onnxruntime
 
-    model, sizes = Regulator().eval(), {0: "batch", 1: "tokens"}
-    program = torch.onnx.export(model, example(2, 5), dynamic_shapes=(sizes, sizes), verbose=False)
-    graph = program.model_proto.graph
-    assert {node.domain for node in graph.node} == {""}
-    assert not {"Loop", "Scan", "SequenceAt"} & {node.op_type for node in graph.node}
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    for shape in [(2, 5), (3, 11), (1, 1), (7, 2)]:
-        x, predicted = example(*shape)
-        outputs = session.run(None, {"x": x.numpy(), "predicted": predicted.numpy()})
-        for got, expected in zip(outputs, model(x, predicted), strict=True):
-            assert_same(got, expected.numpy())
+    def options(m, x, durations, pitch):
+        frames, first = pitch.shape[2], durations[0, 0]
+        return [
+            m.expand(x, durations, max_len=frames, pad_value=x[0, 0, 0]),
+            m.expand(x, [1, 0, 2, 1], axis=2),
+            m.strided_slice(pitch, [2], [x.shape[1]], [first], [-2]),
+            m.select(x > 0, 2, first % 4 - 4),
+        ]
+
+    def some(inputs):
+        return {name: inputs[name] for name in ("x", "durations", "pitch")}
+
+    sizes = {0: "batch", 1: "tokens"}
+    axes = {"x": sizes, "durations": sizes, "pitch": {0: "batch", 2: "frames"}}
+    file = exported(exporter, lambda *inputs: options(xops, *inputs), some(SAVED_AT), axes)
+    session = onnxruntime.InferenceSession(file)
+    for inputs in map(some, (GOOD["larger"], GOOD["smaller"])):
+        expected = options(xops.reference, *inputs.values())
+        for got, wanted in zip(session.run(None, inputs), expected, strict=True):
+            assert_close(got, wanted, 0)
 
 
-def test_an_op_with_no_standard_form_says_so():
-    class Soft(torch.nn.Module):
-        def forward(self, x, d):
-            return xops.gaussian_expand(x, d)
+_double = xops.interop.wrap(lambda x: 2 * x)
 
-    with pytest.raises(Exception, match="no form in standard ONNX"):
-        torch.onnx.export(Soft().eval(), example(2, 5), io.BytesIO(), verbose=False)
+
+@EXPORTERS
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: xops.categorical(logits=x, seed=0), "categorical has no form.*Keep it outside"),
+        (_double, "<lambda> has no form in standard ONNX operators. Keep it outside"),
+        (lambda x: xops.expand(x, [1, 2], axis=2), "expected the same batch axes and number"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_what_cannot_be_exported_says_why(exporter, fn, words):
+    with pytest.raises(Exception, match=words):
+        exported(exporter, fn, {"x": SAVED_AT["x"]}, {"x": {}})

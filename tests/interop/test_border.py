@@ -32,6 +32,11 @@ CALLS = {
     "categorical": (lambda x, d: xops.categorical(logits=x, seed=d, return_logprobs=True), 1),
     "categorical, unchecked": (lambda x, d: xops.categorical(logits=x, seed=1, check=False), 0),
     "filter_logits": (lambda x, d: xops.filter_logits(x, temperature=d), 1),
+    "search": (lambda x, d: xops.monotonic_durations(x, token_lengths=2), 1),
+    "adjust_logits": (lambda x, d: xops.adjust_logits(x, bias={1: 2}, presence_penalty=d), 1),
+    "adjust_logits, host options": (lambda x, d: xops.adjust_logits(x, bias={1: 2}), 0),
+    "next_token": (lambda x, d: xops.next_token(x, seed=d, bias={1: 2}), 1),
+    "verify_draft": (lambda x, d: xops.verify_draft(x, d[:, 1:], seed=1), 1),
 }
 
 
@@ -111,22 +116,22 @@ def test_a_slice_of_a_transposed_tensor_reads_it_in_place(mutable, monkeypatch, 
 def test_the_path_is_read_from_the_environment():
     code = """
         import xops
-        from interop import _operands
+        from interop import _programs
         assert xops.expand([1, 2], [2, 1]).tolist() == [1, 1, 2]
-        print("programs", _operands.program.cache_info().currsize)
+        print(*(type(program).__name__ for program in _programs.held()))
     """
-    assert "programs 1" in run_code(code, XOPS_PATH=" Device")
+    assert "DeviceProgram" in run_code(code, XOPS_PATH=" Device")
     assert "XOPS_PATH is 'gpu'; expected 'device'" in run_code(code, status=1, XOPS_PATH="gpu")
 
 
 def test_the_public_fallback_of_the_private_dlpack_calls():
     code = """
         import jax, numpy as np, xops
-        from interop import _operands, _private_jax
+        from interop import _places, _private_jax
         def gone(*args):
             raise AttributeError
         _private_jax._direct_dlpack = _private_jax._rewrapped = gone
-        assert _operands.place_of("cpu").device == jax.devices("cpu")[0]
+        assert _places.place_of("cpu").device == jax.devices("cpu")[0]
         x, d = np.arange(2**40, 2**40 + 105).reshape(3, 5, 7), np.arange(15).reshape(3, 5)
         assert (xops.expand(x, d) == xops.reference.expand(x, d)).all()
         x = (x % 99).astype("i4")
@@ -139,7 +144,7 @@ def test_the_public_fallback_of_the_private_dlpack_calls():
 def test_cuda_memory_with_a_cpu_only_jax_names_the_extra():
     if native.reaches("jax", "gpu"):
         pytest.skip("this JAX has CUDA")
-    from interop._runtime import gpu_named
+    from interop._places import gpu_named
 
     with pytest.raises(ValueError, match=r"\[cuda12\].*\[cuda13\]"):
         gpu_named("cuda:0")

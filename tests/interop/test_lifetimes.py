@@ -11,7 +11,8 @@ from support import assert_same
 import xops
 from interop import _streams
 from interop._frameworks import adapter_named
-from interop._operands import DeviceProgram, place_of
+from interop._operands import DeviceProgram
+from interop._places import place_of
 from xops import interop, reference
 
 pytestmark = pytest.mark.usefixtures("device_path")

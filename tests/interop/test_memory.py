@@ -9,12 +9,13 @@ import weakref
 import jax
 import numpy as np
 import pytest
+import quick_compiles
 from harness import ROOT, machine
 from harness.native import values
 from support import assert_same, tensor
 
 import xops
-from interop import _cpu, _pool
+from interop import _pool, _programs
 from interop._compile import Program
 from interop._memory import address_of, aligned_copy
 from xops import interop
@@ -32,7 +33,7 @@ def test_a_result_that_is_let_go_is_reused():
     assert address_of(xops.expand(filled(2), LARGE)) == address
     assert _pool.idle_bytes() > 0
     xops.clear_cache()
-    assert _pool.idle_bytes() == _cpu.program.cache_info().currsize == 0
+    assert _pool.idle_bytes() == len(_programs.held()) == 0
 
 
 def test_a_result_is_never_rewritten_while_any_view_of_it_lives(source, target):
@@ -174,7 +175,7 @@ def test_sums_under_jit_do_not_copy_the_frames(batch):
 
     for add_up in (gradient, lambda frames, d: xops.pool_by_duration(frames, d, reduce="sum")):
         with jax.default_device(jax.devices("cpu")[0]):
-            compiled = jax.jit(add_up).lower(frames, d).compile()
+            compiled = jax.jit(add_up).lower(frames, d).compile(quick_compiles.USUAL)
         assert compiled.memory_analysis().temp_size_in_bytes < frames.nbytes / 2
         assert_same(compiled(frames, d), np.full((*batch, 8, 64), 32, "f4"))
 
@@ -240,6 +241,8 @@ def test_two_imports_of_one_address_by_dlpack_do_not_displace_each_other(device_
         "scale_durations(np.ones((5000000, 1), 'f4'), rounding='cumulative')",
         "gaussian_expand(np.ones((1, 1, 1), 'f4'), [[5000000]])",
         "scale_durations(np.ones((17,) * 5 + (3,), 'f4'), rounding='cumulative')",
+        "adjust_logits(np.ones((2**20, 2), 'f4'), bias={1: 2})",
+        "adjust_logits(np.ones((2**18, 2)), generated=np.ones((2**18, 1), int), presence_penalty=1)",
     ],
 )
 def test_short_axes_do_not_multiply_memory(path, call):

@@ -30,6 +30,8 @@ def test_importing_touches_nothing():
         xops.alignment(d), xops.scale_durations(d), xops.pool_by_duration(x, d)
         xops.gaussian_expand(x, d), xops.filter_logits(x)
         xops.categorical(logits=x, temperature=2.0, return_logprobs=True)
+        xops.monotonic_durations(x), xops.adjust_logits(x, generated=[[0], [1]], bias={0: 1})
+        xops.next_token(x, logprobs=None), xops.verify_draft(x, [1])
         assert not xla_bridge.backends_are_initialized()
     """)
 

@@ -12,6 +12,7 @@ from support import assert_close, assert_same, gradients, layouts, numeric_gradi
 
 import xops
 from interop import _op, _operands
+from interop._memory import aligned_empty
 from xops import _buckets, reference
 from xops._durations import bucket_kernels, gaussian
 
@@ -147,8 +148,11 @@ def test_a_large_gaussian_result_is_made_in_parts(frameworks, path, monkeypatch,
     x = np.moveaxis(x, len(batch), axis)
     for max_len in (None, 7):
         options = {"axis": axis, "max_len": max_len, "mask": rng.random((*batch, 9)) < 0.8}
+        options["return_lengths"] = True
         got = xops.gaussian_expand(tensor(frameworks[-1], x), durations, **options)
-        assert_close(got, reference.gaussian_expand(x, durations, **options), 1e-9)
+        expected = reference.gaussian_expand(x, durations, **options)
+        for ours, theirs in zip(got, expected, strict=True):
+            assert_close(ours, theirs, 1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["f4", BFLOAT16], ids=str)
@@ -202,8 +206,9 @@ def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
         memory = compiled.memory_analysis()
         return memory.output_size_in_bytes + memory.temp_size_in_bytes
 
-    # A JAX array, as on a device: an unaligned NumPy array can be copied first, which costs more.
-    x, d = jax.numpy.ones((33, 65, 256), "f4"), np.full((33, 65), 7, "i4")
+    # As NumPy's own arrays mostly are, this one is not aligned.
+    x = aligned_empty((33 * 65 * 256 + 4,), np.dtype("f4"))[4:].reshape(33, 65, 256)
+    x[...], d = 1, np.full((33, 65), 7, "i4")
     # The CPU's compiler is the one that is asked, so it gets the CPU's branches.
     monkeypatch.setattr(_operands.DeviceProgram, "__init__", CPU_BRANCHES)
     launched, launch = [], _operands.DeviceProgram.launch

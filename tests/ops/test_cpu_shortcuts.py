@@ -10,8 +10,7 @@ import xops
 from interop import _cpu
 from interop._memory import ALIGNMENT, address_of, aligned_empty
 from interop._op import Call
-from xops import reference
-from xops._durations import cpu
+from xops import _spans, reference
 
 pytestmark = pytest.mark.host_only
 
@@ -23,56 +22,67 @@ def shifted(x, by):
     return moved
 
 
-@pytest.fixture
-def by_chunks(monkeypatch):
-    monkeypatch.setattr(cpu, "_CHUNKS_FROM", 0)
-    monkeypatch.setattr(cpu, "_ACROSS_FROM", 0)
-    monkeypatch.setattr(cpu, "_NARROWEST_ROW", 64)
+def ragged(rng, longest, shape):
+    return rng.integers(0, longest + 1, shape) * (rng.random(shape) < 0.7)
 
 
-@pytest.mark.usefixtures("by_chunks")
-@pytest.mark.parametrize(("dtype", "lead"), [("f4", 0), ("f8", 3), (BFLOAT16, 8), ("i2", 1)])
-@pytest.mark.parametrize("axis", [1, 2])
-def test_chunks_add_up_every_frame_once(dtype, lead, axis):
+@pytest.mark.parametrize(
+    ("dtype", "lead", "axis", "ignore"),
+    [("f4", 0, 1, None), ("f8", 3, 2, None), (BFLOAT16, 8, 1, 0), ("i2", 1, 2, 0)],
+    ids=str,
+)
+def test_pooling_adds_up_every_frame_once(dtype, lead, axis, ignore):
     rng = np.random.default_rng(0)
-    reduce = "sum" if dtype == "i2" else "mean"
-    for longest in (1, 2, 9, 40, 300) * 4:
-        length = int(rng.integers(65, 86))
+    options = {"axis": axis, "ignore": ignore, "reduce": "sum" if dtype == "i2" else "mean"}
+    for longest in (1, 2, 40, 300) * 4:
+        # From windows that nearly coincide to windows that barely meet.
+        length = int(rng.integers(171, 341))
         shape = (3, length, 32) if axis == 1 else (3, 32, length)
         frames = shifted(rng.integers(-9, 10, shape).astype(dtype), lead)
-        durations = rng.integers(0, longest + 1, (3, 20)) * (rng.random((3, 20)) < 0.7)
-        expected = reference.pool_by_duration(frames, durations, axis=axis, reduce=reduce)
-        got = xops.pool_by_duration(frames, durations, axis=axis, reduce=reduce)
+        durations = ragged(rng, longest, (3, 20))
+        durations[:, 0] += longest // 40 * 99
+        expected = reference.pool_by_duration(frames, durations, **options)
+        got = xops.pool_by_duration(frames, durations, **options)
         assert got.dtype == expected.dtype
+        assert address_of(got) % ALIGNMENT == 0
         assert_close(got, expected, 1e-6)
 
 
-@pytest.mark.usefixtures("by_chunks")
-def test_chunks_keep_nan_and_inf_to_their_own_tokens():
+def test_pooling_reads_any_layout_where_it_lies():
+    rng = np.random.default_rng(0)
+    whole, durations = rng.integers(-9, 10, (3, 250, 64)).astype("f4"), ragged(rng, 40, (3, 20))
+    for frames in (whole[..., 5:37], whole[..., ::2], whole[:, ::-1, :32], whole[:1, :, :32]):
+        frames = np.broadcast_to(frames, (3, 250, 32))
+        expected = reference.pool_by_duration(frames, durations)
+        assert_close(xops.pool_by_duration(frames, durations), expected, 1e-6)
+        assert_close(xops.pool_by_duration(frames.mT, durations, axis=-1), expected.mT, 1e-6)
+
+
+def test_pooling_keeps_nan_and_inf_to_their_own_tokens():
     frames = np.tile([np.nan, 1, 2, np.inf, 4, np.nan], (16, 1))
     durations, expected = [0, 1, 0, 2, 1, 1], np.tile([0, np.nan, 0, 1.5, np.inf, 4], (16, 1))
     np.testing.assert_array_equal(xops.pool_by_duration(frames.T, durations), expected.T)
     np.testing.assert_array_equal(xops.pool_by_duration(frames, durations, axis=-1), expected)
 
 
-@pytest.mark.usefixtures("by_chunks")
-@pytest.mark.parametrize("length", [1, 2, 3, 8, 16])
-def test_chunks_across_the_seam_of_the_windows_and_at_the_very_end(length):
-    frames = np.arange(17.0 * length).reshape(17, length)
-    for first in range(length + 1):
-        durations = [first, length - first]
-        expected = reference.pool_by_duration(frames, durations, axis=-1)
-        assert_close(xops.pool_by_duration(frames, durations, axis=-1), expected, 1e-12)
+def test_a_frame_on_the_seam_of_windows_that_barely_meet():
+    frames = shifted(np.arange(1365 * 24.0).reshape(1365, 24), 1)
+    for first in (0, 681, 682, 683, 1364):
+        durations = [first, 1, 1364]
+        expected = reference.pool_by_duration(frames, durations, reduce="sum")
+        assert_close(xops.pool_by_duration(frames, durations, reduce="sum"), expected, 0)
 
 
 @pytest.mark.parametrize("lead", range(0, 16, 5))
-@pytest.mark.parametrize("size", [24, 32])
-def test_a_window_stays_within_its_own_cache_lines(lead, size):
-    window = shifted(np.arange(size, dtype="f4"), lead)
-    flat, start = cpu._in_place(window)
-    assert_same(flat[start : start + size], window)
-    assert address_of(flat) // ALIGNMENT == address_of(window) // ALIGNMENT
-    assert address_of(flat[-1:]) // ALIGNMENT == address_of(window[-1:]) // ALIGNMENT
+@pytest.mark.parametrize("size", [20_001, 32_750, 32_768])
+def test_a_span_covers_its_array_and_stays_within_its_cache_lines(lead, size):
+    x = shifted(np.arange(size, dtype="f4"), lead)
+    first, last, count, origin, _ = _spans.span(x, 0, shared=40)
+    assert address_of(first) == address_of(x) - 4 * origin == address_of(x) & -ALIGNMENT
+    assert address_of(last) % ALIGNMENT == 0
+    assert address_of(last[-1:]) // ALIGNMENT == address_of(x[-1:]) // ALIGNMENT
+    assert address_of(last) + last.nbytes == address_of(first) + 4 * count
+    assert len(first) + len(last) >= count + 40
 
 
 def test_a_large_batch_goes_there_and_back(frameworks):
@@ -80,7 +90,6 @@ def test_a_large_batch_goes_there_and_back(frameworks):
     x = rng.integers(-9, 10, (8, 60, 1024)).astype("f4")
     durations = rng.integers(0, 30, (8, 60))
     frames = xops.expand(x, durations)
-    assert frames.nbytes > cpu._CHUNKS_FROM
     assert_same(frames, reference.expand(x, durations))
     totals = reference.pool_by_duration(frames, durations, reduce="sum")
     assert_same(xops.pool_by_duration(shifted(frames, 4), durations, reduce="sum"), totals)

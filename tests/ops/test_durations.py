@@ -128,7 +128,9 @@ def test_random_pooling_equals_the_reference(frameworks, path, seed):
         assert_close(got, expected, 1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"reduce": "sum"}, {"ignore": 0}, {"axis": -1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reduce": "sum"}, {"ignore": 0}, {"axis": -1}, {"ignore": 0, "axis": -1}]
+)
 def test_pooling_gradients(differentiable, path, options):
     rng = np.random.default_rng(0)
     frames = rng.integers(0, 3, (3, 5, 5)).astype("f4")
@@ -166,11 +168,28 @@ def test_gaussian_equals_the_reference(frameworks, path, options):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 4, 4)).astype("f4")
     durations = (DURATIONS * rng.uniform(0.5, 1.5, (3, 4))).astype("f4")
-    expected = reference.gaussian_expand(x, durations, **options)
+    options = {**options, "return_lengths": True}
+    expected, lengths = reference.gaussian_expand(x, durations, **options)
     for name in frameworks:
         got = xops.gaussian_expand(tensor(name, x), tensor(name, durations), **options)
-        assert values(got).dtype == np.float32
-        assert_close(got, expected)
+        assert values(got[0]).dtype == np.float32
+        assert_close(got[0], expected)
+        assert_indices(got[1], lengths, name)
+
+
+@BOTH
+def test_gaussian_lengths_are_ceilings_capped_at_the_length(module, path):
+    durations, options = np.array([[1.5, 1], [0, 0], [4, 3.5]]), {"return_lengths": True}
+    assert module.gaussian_expand(durations, durations, **options)[1].tolist() == [3, 0, 8]
+    assert module.gaussian_expand(durations, durations, max_len=5, **options)[1].tolist()[2] == 5
+    assert_same(module.gaussian_expand(durations[0], durations[0], **options)[1], np.int64(3))
+
+
+def test_gaussian_lengths_in_a_trace():
+    def call(x):
+        return xops.gaussian_expand(x, x, max_len=3, return_lengths=True)[1]
+
+    assert_indices(jax.jit(jax.vmap(call))(np.float32([[0.5, 1], [2, 2]])), [2, 3], "jax")
 
 
 def test_gaussian_ignores_what_padding_holds(path):
@@ -188,7 +207,7 @@ def test_gaussian_gradients_reach_the_durations(differentiable, path):
     cotangent, options = rng.normal(size=(2, 5, 2)), {"mask": durations > 0, "max_len": 5}
     got = gradients(
         differentiable,
-        lambda x, d: xops.gaussian_expand(x, d, **options),
+        lambda x, d: xops.gaussian_expand(x, d, return_lengths=True, **options)[0],
         [x.astype("f4"), durations.astype("f4")],
         cotangent.astype("f4"),
     )

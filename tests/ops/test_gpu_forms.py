@@ -14,6 +14,7 @@ from harness.native import BFLOAT16, values
 from support import assert_close, assert_same, gradients, tensor
 
 import xops
+from interop import _dispatch
 from interop._operands import DeviceProgram
 from xops import reference
 
@@ -27,6 +28,9 @@ JAX_FLAG = "--xla_gpu_exclude_nondeterministic_ops=true"
 @pytest.mark.host_only
 def test_the_gpu_side_of_every_branch(monkeypatch):
     taken, either_side = set(), jax.lax.platform_dependent
+    # The device path, without the suite's own choice of the GPU's side.
+    monkeypatch.undo()
+    monkeypatch.setattr(_dispatch, "device_path_on_cpu", True)
 
     def gpu_side(*args, default, cpu):
         taken.add(Path(sys._getframe(1).f_code.co_filename))
@@ -38,6 +42,8 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     expected = reference.pool_by_duration(frames, DURATIONS)
     for pool in (xops.pool_by_duration, jax.jit(lambda *a: xops.pool_by_duration(*a))):
         assert_close(pool(frames, DURATIONS), expected)
+    scores = RNG.integers(-3, 3, (2, 70, 9)).astype("f4")
+    assert_same(xops.monotonic_durations(scores), reference.monotonic_durations(scores))
     logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
     assert_close(xops.filter_logits(logits, top_p=0.3), reference.filter_logits(logits, top_p=0.3))
     for options in ({"top_p": 0.3}, {"top_k": 40}):

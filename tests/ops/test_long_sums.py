@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from quick_compiles import USUAL
 from support import assert_close, gradients, tensor
 
 import xops
@@ -60,3 +61,38 @@ def test_the_gradient_of_many_log_probabilities(differentiable):
     draws = xops.categorical(logits=np.zeros(2, "f4"), num_samples=N, seed=0)
     (got,) = gradients(differentiable, logprobs, [np.zeros(2, "f4")], TENTHS)
     np.testing.assert_allclose(got, (np.bincount(draws) - N / 2) / 10, atol=1e-5 * N / 10)
+
+
+@pytest.mark.parametrize(("op", "size"), [(xops.expand, 2500), (xops.pool_by_duration, 5000)])
+def test_an_eager_jax_gradient_keeps_little_for_a_long_row(op, size):
+    x, durations = jax.numpy.ones((size, 32)), np.full(2500, 2)
+    result, pull_back = jax.vjp(lambda x: op(x, durations), x)
+    assert sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) < 2 * x.nbytes
+    assert_close(pull_back(result)[0], np.full(x.shape, len(result) / size, "f4"))
+
+
+@pytest.mark.parametrize("ignore", [None, 0])
+def test_both_derivatives_of_pooling_a_long_row(ignore):
+    durations = np.array([0, 4095, 2, 0, 9000, 1])
+    x, cotangent = TENTHS[:14000], np.arange(6, dtype="f4")
+
+    @jax.jit
+    def derivatives(x):
+        def pool(x):
+            return xops.pool_by_duration(x, durations, ignore=ignore)
+
+        return jax.jvp(pool, (x,), (x,))[1], jax.vjp(pool, x)[1](cotangent)[0]
+
+    tangent, gradient = derivatives(x)
+    assert_close(tangent, 0.1 * (durations > 0), 1e-4)
+    shares = np.repeat(cotangent / durations.clip(1), durations)
+    assert_close(gradient, np.pad(shares, (0, len(x) - len(shares))), 1e-6)
+
+
+def test_the_gradient_of_pooling_a_long_row_scatters_no_frames():
+    def total(x):
+        return xops.pool_by_duration(x, np.full(2500, 2)).sum()
+
+    x = jax.ShapeDtypeStruct((5000, 64), "f4")
+    program = jax.jit(jax.grad(total)).lower(x).compile(USUAL)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * x.size

@@ -173,7 +173,7 @@ def test_one_class_or_none():
         ({"temperature": np.inf}, ValueError, "temperature"),
         ({"temperature": np.array([1, 1, np.nan, 1, 1, 1])}, ValueError, r"temperature\[2\]"),
         ({"temperature": [1, 2]}, ValueError, r"one for each row: \(6,\)"),
-        ({"top_k": -1}, ValueError, "top_k is -1"),
+        ({"top_k": -2}, ValueError, "top_k is -2"),
         ({"top_k": 0.5}, TypeError, "top_k"),
         ({"top_p": 90}, ValueError, "top_p is 90"),
         ({"min_p": -0.1}, ValueError, "min_p"),

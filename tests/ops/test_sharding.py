@@ -33,6 +33,11 @@ OPS = {
     "resample": lambda x, d: xops.categorical(logits=x, seed=1, num_samples=9, method="systematic"),
     "distinct": lambda x, d: xops.categorical(logits=x, seed=1, num_samples=2, replace=False),
     "filter": lambda x, d: xops.filter_logits(x, top_k=5),
+    "adjust": lambda x, d: xops.adjust_logits(x, generated=d[..., None], repetition_penalty=2),
+    "step": lambda x, d: xops.next_token(
+        x, generated=d[..., None], presence_penalty=1, seed=d, top_k=5, top_logprobs=2
+    ),
+    "verify": lambda x, d: xops.verify_draft(x, d[:, 1:], draft_probs=x[:, 1:] ** 2, seed=d[:, 0]),
 }
 _COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\("
 
@@ -171,6 +176,27 @@ def test_sharded_classes_are_sampled_without_gathering_them(mesh, options):
         assert_close(compiled(sharded, jnp.int32(step)), sample(logits, step), 0)
     if not options:
         assert_close(sample(sharded, 0), sample(logits, 0), 0)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "op"), [(AxisType.Auto, "step"), (AxisType.Explicit, "verify")], indirect=["mesh"]
+)
+def test_nor_does_decoding_gather_them(mesh, op):
+    logits = (RNG.normal(size=(4, 2, 128256)) * 3).astype("f4")
+    likely = logits.argsort()[..., -9:]
+    request = {"generated": likely, "repetition_penalty": 1.2, "bias": {7: 20}, "top_logprobs": 5}
+    request["bitmask"] = RNG.integers(-(2**31), 2**31, (4, 2, 4008)).astype("i4")
+
+    def decode(x):
+        if op == "step":
+            return xops.next_token(x, **request, seed=7, top_k=50, top_p=0.9)
+        return xops.verify_draft(x, likely[:, :1, -1], draft_probs=jnp.exp(x[:, 1:]), seed=7)
+
+    sharded = spread(logits, mesh, None, None, "m")
+    compiled = jax.jit(decode).lower(sharded).compile()
+    assert 0 < sum(exchanged(compiled)) < logits.size / 10
+    for got, expected in zip(compiled(sharded), decode(logits), strict=True):
+        assert_close(got, expected)
 
 
 def test_an_array_on_another_cpu_device_stays_there():

@@ -306,6 +306,7 @@ def test_only_overlap_needs_a_gather(shape, strides, gathers):
     assert ("gather" in lowered.as_text()) == gathers
 
 
+@pytest.mark.optimised
 def test_nothing_outside_the_tensor_is_read():
     # The tensor fills one page between two that fault when touched.
     run_code("""

@@ -1,6 +1,7 @@
-"""The calls whose results commit 67e9328 left in this folder. Never change a case: add one.
+"""The calls whose results lie in this folder. Never change a case: add one.
 
-With that commit's `xops` on the path, `python released_cases.py` writes the files again.
+`python released_cases.py` writes the files of the cases that have none. The draws and the first ten
+programs were written by commit 67e9328.
 """
 
 import json
@@ -90,7 +91,22 @@ PROGRAMS = {
         logits=x, seed=d, step=3, num_samples=2, temperature=0.7, top_k=3, return_logprobs=True
     ),
     "filter_logits": lambda m, x, d: [m.filter_logits(x, temperature=0.5, top_p=0.8, min_p=0.1)],
+    "monotonic_durations": lambda m, x, d: [
+        m.monotonic_durations(x.mT, token_lengths=d[:, 0] + 1, frame_lengths=[4, 3])
+    ],
+    "adjust_logits": lambda m, x, d: [m.adjust_logits(x, **_request(d), bias=x[0, 0])],
+    "next_token": lambda m, x, d: m.next_token(
+        x, **_request(d), bias={2: 1.5}, seed=d, step=3, top_k=3, top_p=0.9, top_logprobs=2
+    ),
+    "verify_draft": lambda m, x, d: m.verify_draft(
+        x, d[:, :2], draft_probs=x[:, 1:].exp(), seed=[5, 6], step=2, temperature=0.7, top_k=3
+    ),
 }
+
+
+def _request(d):
+    amounts = {"repetition_penalty": 1.3, "frequency_penalty": 0.25, "presence_penalty": [0, 1, 2]}
+    return {"prompt": d[..., None], "generated": d[..., None] - 1, "bitmask": [0b1101], **amounts}
 
 
 def outcome(fn):
@@ -104,6 +120,10 @@ def outcome(fn):
     return [result.tolist() for result in results]
 
 
+def stored(name):
+    return json.loads((HERE / f"{name}.json").read_text())
+
+
 def _write():
     import torch
 
@@ -111,15 +131,16 @@ def _write():
         def forward(self, x, d):
             return list(PROGRAMS[name](xops, x, d))
 
-    outcomes = {}
-    for name in PROGRAMS:
+    outcomes, drawn = stored("programs"), stored("draws")
+    drawn |= {name: draws(name) for name in DRAWS if name not in drawn}
+    for name in [name for name in PROGRAMS if name not in outcomes]:
         program = torch.export.export(Program(), (torch.tensor(X), torch.tensor(DURATIONS)))
         program.example_inputs = None
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)
         torch.export.save(program, HERE / "programs" / f"{name}.pt2")
         outcomes[name] = outcome(program.module())
-    for file, content in [("programs", outcomes), ("draws", {name: draws(name) for name in DRAWS})]:
+    for file, content in [("programs", outcomes), ("draws", drawn)]:
         lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in content.items()]
         (HERE / f"{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -1,25 +1,24 @@
-"""What commit 67e9328 drew and stored is what every later commit draws and loads."""
-
-import json
+"""What a release drew and stored is what every later one draws and loads."""
 
 import numpy as np
 import pytest
 from benchmarks import report
 from harness import native
-from released_cases import DRAWS, DURATIONS, HERE, PROGRAMS, X, draws, outcome
+from released_cases import DRAWS, DURATIONS, HERE, PROGRAMS, X, draws, outcome, stored
 from rich.console import Console
 from support import run_code
 
 import xops
 
 
-def stored(name):
-    return json.loads((HERE / f"{name}.json").read_text())
-
-
-@pytest.mark.host_only
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_seed_gives_the_released_draws(path, name):
+def test_a_seed_gives_the_released_draws(name):
+    assert draws(name) == stored("draws")[name]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_so_it_does_on_the_device_path(device_path, name):
     assert draws(name) == stored("draws")[name]
 
 

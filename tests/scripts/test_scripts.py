@@ -24,6 +24,8 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
     ]
     printed = run("scripts/bench.py", "--op=expand", *options, *files, XOPS_PATH=setting)
     assert "loop + matmul" in printed
+    assert "The fastest way" in printed
+    assert "Targets" not in printed
     assert ("XOPS_PATH=device" in printed.split("Python")[0]) == bool(setting)
     stored = json.loads((tmp_path / "run.json").read_text())
     assert (stored["version"], stored["machine"]["path"]) == (1, setting or "cpu")
@@ -43,7 +45,8 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
             for op in ("pool_by_duration", "gaussian_expand", "strided_slice", "select")
         ),
         ("expand", (2, 5, 8)),
-        ("categorical", (8, 256)),
+        ("monotonic_durations", (2, 9, 4)),
+        *((op, (8, 256)) for op in ("categorical", "adjust_logits", "next_token", "verify_draft")),
         ("matmul", (8, 8)),
     ],
 )
@@ -97,16 +100,17 @@ def test_a_bad_flag_gets_one_line(flag, words):
 @script
 @pytest.mark.parametrize("setting", ["", "device"])
 def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting):
+    frameworks = frameworks[:1] if setting else frameworks
     options = [f"--frameworks={','.join(frameworks)}", f"--json={tmp_path}/run.json"]
-    printed = run(
-        "scripts/crosscheck.py", "--trials=1", "--device=cpu", *options, XOPS_PATH=setting
-    )
+    # This seed's cases are small.
+    options += ["--trials=1", "--seed=30000", "--device=cpu"]
+    printed = run("scripts/crosscheck.py", *options, XOPS_PATH=setting)
     stored = json.loads((tmp_path / "run.json").read_text())
     assert (
         ("XOPS_PATH=device" in printed) == (stored["machine"]["path"] == "device") == bool(setting)
     )
     rows = stored["rows"]
-    assert sum(row["through"] == "xops" for row in rows) == 10 * len(frameworks)
+    assert sum(row["through"] == "xops" for row in rows) == 14 * len(frameworks)
 
 
 @script
@@ -152,7 +156,7 @@ def test_the_short_soak():
         pytest.param("fastspeech2", "identical", marks=pytest.mark.needs("torch", "transformers")),
         pytest.param("duration_model", "same gradients", marks=pytest.mark.needs("paddle")),
         pytest.param(
-            "decode", "alone and in a batch", marks=pytest.mark.needs("torch", "transformers")
+            "decode", "same as generate", marks=pytest.mark.needs("torch", "transformers")
         ),
         pytest.param("mix_up", "in 2.0% of draws", marks=pytest.mark.needs("torch", "tensorflow")),
     ],

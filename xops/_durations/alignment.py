@@ -21,6 +21,7 @@ from interop._extend import (
 from xops import _checks
 from xops._buckets import COARSE, MOST_ROWS, OCTAVES, bucket, result_bucket
 from xops._durations import bucket_kernels, buckets, checks, cpu, kernels
+from xops._durations.standard import expand as standard
 
 
 class AlignmentArgs(NamedTuple):
@@ -115,6 +116,6 @@ ALIGNMENT: Op = publish(
         eager=_eager,
         cpu=_on_cpu,
         on_rows=_on_rows,
-        runtime_assert=checks.assert_durations,
+        decomposition=standard.alignment,
     )
 )

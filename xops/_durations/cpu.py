@@ -13,27 +13,18 @@ from interop._extend import (
     aligned_copy,
     aligned_empty,
     bounded,
-    memory_at,
-    placement,
     row_windows,
     run_on_cpu,
 )
-from xops._buckets import COARSE, FINE, LARGE, MOST_ROWS, OCTAVES, bucket, result_bucket
+from xops._buckets import FINE, LARGE, MOST_ROWS, OCTAVES, bucket, result_bucket
 from xops._durations import checks
 from xops._durations import cpu_kernels as kernels
 from xops._durations.buckets import as_words
 from xops._durations.segment_sum import MOST_SCATTERED
-from xops._kernels import is_narrow_float
+from xops._spans import span
 
 _MOST_CACHED_TOKENS = 1 << 14
-# Chunks cost a millisecond of planning and three times the compile, which small batches and rows
-# of few bytes do not repay.
-_NARROWEST_ROW = 256
-_CHUNKS_FROM, _ACROSS_FROM = LARGE, 1 << 20
-# On durations of 1 to 19, first chunks of 8, 12 and 24 frames took 5 to 12% longer.
-_DEEPEST = 16
-_FUSED = Tuning(library=False)
-_INT32 = np.dtype(np.int32)
+_DEPTHS = (4, 12, 20)
 
 
 class _Runs:
@@ -81,12 +72,18 @@ _cached_slots = bounded(256)(_slots)
 
 
 def expand(
-    x: np.ndarray, counts: np.ndarray, axis: int, length: int | None, pad: Array | None
+    x: np.ndarray,
+    counts: np.ndarray,
+    axis: int,
+    length: int | None,
+    pad: Array | None,
+    mean: bool = False,
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The frames and the lengths, with the table of source rows made by NumPy.
 
     For (8, 50, 80) that takes 240 us against 300; for ragged batches, 60 ms against 78; and for
-    (B, C, T) of 70 MB, 17 ms against 43.
+    (B, C, T) of 70 MB, 17 ms against 43. With `mean`, each frame is divided by its token's
+    duration, as a mean's gradient is: 18 ms against 138 for that (B, C, T).
     """
     if not x.size:
         return None
@@ -94,27 +91,24 @@ def expand(
     if not runs.frames or series * max(runs.frames, counts.size) >= MOST_ROWS:
         return None
     shape, rows = checks.refuse_long(x, counts, axis, runs.length), counts.size * series
-    word, fill = as_words(x.dtype, x.size // rows, pad)
+    word, fill = (x.dtype, None) if mean else as_words(x.dtype, x.size // rows, pad)
     first, last, _ = row_windows(x, rows, word)
     size = result_bucket(runs.frames, x.nbytes // counts.size, FINE, 64)
     if series == 1:
         labels = (_cached_slots if rows <= _MOST_CACHED_TOKENS else _slots)(
             runs.rows, runs.tokens, first.shape[0]
         )
-        call = Call(
-            kernels.gather,
-            (first, last, runs.per_frame(labels, size), fill),
-            (),
-            [(shape, x.dtype)],
-        )
+        arrays: tuple[Array, ...] = (first, last, runs.per_frame(labels, size), fill)
+        arrays += (runs.per_frame(_labels(runs.counts, runs.rows, 1), size),) if mean else ()
+        call = Call(kernels.gather, arrays, (), [(shape, x.dtype)])
     else:
         shared = np.array(2 * first.shape[0] - rows, np.int32)
-        arrays = (first, last, shared, *_tables_across(runs, series, size), fill)
+        arrays = (first, last, shared, *_tables_across(runs, series, size, mean), fill)
         call = Call(kernels.gather_across, arrays, (series,), [(shape, x.dtype)])
     return run_on_cpu(call)[0], runs.lengths
 
 
-def _tables_across(runs: _Runs, series: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _tables_across(runs: _Runs, series: int, size: int, mean: bool) -> tuple[Array, ...]:
     batch, length = runs.rows, runs.length
     # A chunk may run on into the next series, so each example's tokens go on past its length.
     # Padding is -2**30, so that adding any offset leaves it negative.
@@ -124,13 +118,17 @@ def _tables_across(runs: _Runs, series: int, size: int) -> tuple[np.ndarray, np.
     laps, frames = np.divmod(np.arange(length + series, dtype=np.int32), length)
     tokens = np.zeros(size + bucket(batch * series, OCTAVES), np.int32)
     tokens[: batch * len(frames)] = (own[:, frames] + laps * runs.tokens).ravel()
+    shares = np.ones_like(tokens) if mean else None
+    if shares is not None:
+        own = runs.per_frame(_labels(runs.counts, batch, 1), runs.frames).reshape(batch, length)
+        shares[: batch * len(frames)] = own[:, frames].ravel()
 
     first_series, first_frames = np.divmod(np.arange(length, dtype=np.int32) * series, length)
     examples = np.arange(batch, dtype=np.int32)[:, None]
     chunks = np.zeros((2, size), np.int32)
     chunks[0, : runs.frames] = (examples * (length + series) + first_frames).ravel()
     chunks[1, : runs.frames] = ((examples * series + first_series) * runs.tokens).ravel()
-    return chunks, tokens
+    return chunks, tokens, shares
 
 
 GAUSSIAN_KERNEL = kernels.gaussian_in_turn
@@ -139,7 +137,8 @@ GAUSSIAN_KERNEL = kernels.gaussian_in_turn
 
 def cropped(call: Call, shape: Shape) -> list[np.ndarray]:
     """A padded result, cut by NumPy: for a Gaussian (B, C, L) of 70 MB, 83 ms against 190."""
-    return [aligned_copy(run_on_cpu(call)[0][tuple(map(slice, shape))])]
+    box = tuple(map(slice, shape))
+    return [aligned_copy(y[box[: y.ndim]]) if y.ndim else y for y in run_on_cpu(call)]
 
 
 def alignment(counts: np.ndarray, shape: Shape, size: int, dtype: np.dtype) -> list[np.ndarray]:
@@ -152,81 +151,84 @@ def alignment(counts: np.ndarray, shape: Shape, size: int, dtype: np.dtype) -> l
 
 
 def segment_sum(
-    x: np.ndarray, counts: np.ndarray, axis: int, mean: bool
+    x: np.ndarray,
+    counts: np.ndarray,
+    axis: int,
+    mean: bool,
+    ignore: np.ndarray | None = None,
+    dividends: np.ndarray | None = None,
 ) -> list[np.ndarray] | None:
-    """Each token gathers its frames on all threads, where a scatter keeps to one.
+    """Each token gathers its frames in order, on all threads, where a scatter keeps to one.
 
-    On 70 MB that takes 5.7 ms against 8.7, and 7.6 against 91 if NumPy's array is unaligned.
-    A forward and backward pass of (B, C, T) takes 44 ms against 235.
+    For (16, 100, 80) that takes 0.6 ms against 1.4; for a pitch of (32, 1437), 0.44 against 1.5;
+    and for 70 MB with `ignore`, 8 against 117.
+
+    For the gradient of a mean, `dividends` are divided in the place of the sums.
     """
-    across, frames = axis != counts.ndim - 1, math.prod(counts.shape[:-1]) * x.shape[axis]
-    least = max(_ACROSS_FROM if across else _CHUNKS_FROM, frames * _NARROWEST_ROW, 1)
-    if x.nbytes < least or x.size >= 1 << 30 or not counts.size or (across and axis != x.ndim - 1):
+    if not 0 < x.size < 2 * MOST_ROWS or not 0 < counts.size < MOST_ROWS:
         return None
-    runs = _Runs(counts.astype(np.int64), x.shape[axis])
+    runs, batch = _Runs(counts.astype(np.int64), x.shape[axis]), counts.ndim - 1
     if runs.length > MOST_SCATTERED and runs.counts.max() > MOST_SCATTERED:
         return None
-    if not across:
-        return [_by_chunks(x, runs, mean, checks.resized(x.shape, axis, runs.tokens), across)]
-    sums = _by_chunks(x, runs, mean, (runs.rows, runs.tokens, x.size // frames), across)
-    return [aligned_copy(sums.swapaxes(1, 2)).reshape(*x.shape[:-1], runs.tokens)]
+
+    def moved(y: np.ndarray, source: int, target: int) -> np.ndarray:
+        return y if source == target else np.moveaxis(y, source, target)
+
+    frames = moved(x, axis, batch)
+    given = None if dividends is None else moved(dividends, axis, batch).reshape(counts.size, -1)
+    sums = _gather_sums(frames.reshape(runs.rows, runs.length, -1), runs, mean, ignore, given)
+    sums = moved(sums.reshape(checks.resized(frames.shape, batch, runs.tokens)), batch, axis)
+    return [sums if sums.flags.c_contiguous else aligned_copy(sums)]
 
 
-def _in_place(window: np.ndarray) -> tuple[np.ndarray, int]:
-    """A flat window that XLA can share, and where in it the rows begin.
-
-    An unaligned one takes in the whole of the cache lines at its ends, and no more.
-    """
-    flat, size = window.reshape(-1), window.itemsize
-    address = placement(flat)[0]
-    lead = address % ALIGNMENT
-    if not lead or lead % size or flat.nbytes % ALIGNMENT:
-        return flat, 0
-    return memory_at(flat, address - lead, flat.size + ALIGNMENT // size, flat.dtype), lead // size
-
-
-def _further_chunks(spans: np.ndarray, depth: int, step: int) -> np.ndarray:
-    """The starts, the frames that remain, and the tokens of all chunks but the first."""
-    counts = np.maximum(-((depth - spans[1]) // kernels.FURTHER), 0)
-    tokens = np.arange(len(counts)).repeat(counts)
-    turns = np.arange(len(tokens)) - (counts.cumsum() - counts)[tokens]
-    done = depth + turns * kernels.FURTHER
-    return np.stack([spans[0, tokens] + done * step, spans[1, tokens] - done, tokens])
-
-
-def _by_chunks(x: np.ndarray, runs: _Runs, mean: bool, shape: Shape, across: bool) -> np.ndarray:
-    # XLA would convert the whole of a window of narrow floats.
-    bits = x.view(f"u{x.itemsize}") if is_narrow_float(x.dtype) else x
-    # Across, a chunk may cross from one row into the next, and must still lie in one window.
-    # One shared row is enough, since the narrowest has as many elements as the deepest chunk.
-    table = (bits if bits.flags.c_contiguous else aligned_copy(bits)).reshape(runs.frames, -1)
-    window = bucket((runs.frames + across + 1) // 2, OCTAVES)
-    first, last = table[:window], table[-window:]
-    width, counts = table.shape[1], runs.counts
-    size = bucket(counts.size, COARSE)
-    # About twice the mean duration, judged from the buckets so as to add no programs.
-    depth = min(3 * window // size + 1, _DEEPEST)
-    depth, step = (bucket(depth, OCTAVES), 1) if across else (depth, width)
-    examples = np.arange(runs.rows)[:, None] * (runs.length * width)
-    spans = np.zeros((2, size), np.int32)
-    spans[:, : counts.size] = (
-        (examples + (counts.cumsum(1) - counts) * step).ravel(),
-        counts.ravel(),
+def _gather_sums(
+    x: np.ndarray, runs: _Runs, mean: bool, ignore: np.ndarray | None, dividends: np.ndarray | None
+) -> np.ndarray:
+    """`(B, L, C) -> (B * T, C)`."""
+    width, counts, tokens = x.shape[2], runs.counts, runs.counts.size
+    # Twice the mean duration, or the longest, in wide steps so that ragged batches share programs.
+    wanted = min(counts.item(counts.argmax()), 2 * sum(runs.lengths.tolist()) // tokens)
+    depth = next((depth for depth in _DEPTHS if depth >= wanted), _DEPTHS[-1])
+    memory = span(x if min(x.strides) >= 0 else aligned_copy(x), 1, width)
+    (apart, step, stride), window = memory.strides, len(memory.first)
+    size = result_bucket(tokens, width * x.itemsize, FINE if x.nbytes >= LARGE else OCTAVES, 16)
+    size += size % 2
+    # The tokens lie in the middle of their bucket, so that each window has about half of them.
+    lead = (size - tokens) // 2 & -(ALIGNMENT // math.gcd(ALIGNMENT, width * x.itemsize))
+    spans = np.zeros((3, size), np.int32)
+    starts, totals, heads = spans
+    origins = memory.origin + apart * np.arange(len(counts))[:, None]
+    starts[lead : lead + tokens] = (origins + (counts.cumsum(1) - counts) * step).ravel()
+    totals[lead : lead + tokens] = counts.ravel()
+    np.minimum(totals, depth, out=heads)
+    if window < memory.size:
+        half, reach = size // 2, (width - 1) * stride
+        heads[:half] *= starts[:half] + (heads[:half] - 1) * step + reach < window
+        heads[half:] *= starts[half:] >= memory.size - window
+    chunks, rounds = _further_chunks(spans, step, max(window // (128 * width), 16))
+    sizes = np.array((memory.size, step, stride, rounds), np.int32)
+    if dividends is not None:
+        given, dividends = dividends, aligned_empty((size, width), x.dtype)
+        dividends[lead : lead + tokens] = given
+    call = Call(
+        kernels.segment_sum,
+        (sizes, memory.first, memory.last, spans, chunks, ignore, dividends),
+        (kernels.Frames(width, x.dtype, depth, is_dense=width == 1 or stride == 1), mean),
+        tuning=Tuning(reads=memory.first.nbytes, library=False),
     )
+    return run_on_cpu(call)[0][lead : lead + tokens]
 
-    # A round is a small share of the batch, since the last one is filled up with empty chunks.
-    further, each = _further_chunks(spans, depth, step), max(window // 128, 1)
-    count = further.shape[1]
-    # Room for the most that there could be, of which only the rounds that run are touched.
-    chunks = aligned_empty((3, (2 * window // kernels.FURTHER + size) // each + 1, each), _INT32)
-    chunks[:, count // each] = 0
-    chunks.reshape(3, -1)[:, :count] = further
 
-    layout = (first.size, x.size - first.size)
-    (first, first_lead), (last, last_lead) = _in_place(first), _in_place(last)
-    facts = [first_lead, last_lead, *layout, runs.length, -(-count // each)]
-    arrays = (first, last, np.array(facts, np.int32), spans, chunks)
-    static = (kernels.Frames(width, x.dtype, depth, across), mean)
-    return run_on_cpu(Call(kernels.segment_sum, arrays, static, [(shape, x.dtype)], tuning=_FUSED))[
-        0
-    ]
+def _further_chunks(spans: np.ndarray, step: int, each: int) -> tuple[np.ndarray | None, int]:
+    """What the tokens' heads leave over, as chunks in rounds of `each`; and how many rounds."""
+    starts, totals, heads = spans
+    (unfinished,) = (totals > heads).nonzero()
+    if not len(unfinished):
+        return None, 0
+    counts = -((heads - totals)[unfinished] // kernels.FURTHER)
+    tokens = unfinished.repeat(counts)
+    turns = np.arange(len(tokens)) - (counts.cumsum() - counts).repeat(counts)
+    done, rounds = heads[tokens] + turns * kernels.FURTHER, -(-len(tokens) // each)
+    chunks = np.zeros((3, bucket(rounds, OCTAVES, 64) * each), np.int32)
+    chunks[:, : len(tokens)] = starts[tokens] + done * step, totals[tokens] - done, tokens
+    return chunks.reshape(3, -1, each), rounds

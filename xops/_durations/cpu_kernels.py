@@ -9,15 +9,25 @@ from jax import Array, lax
 from jaxtyping import Int
 
 from xops._durations import gaussian_kernels
-from xops._durations.kernels import average
-from xops._kernels import Rows, take_runs, widened
+from xops._durations.kernels import average, counted
+from xops._durations.memory_kernels import Memory, from_bits
+from xops._kernels import Rows, take, take_runs, widened
 
 
 def gather(
-    first: Array, last: Array, slots: Int[Array, "*shape"], pad: Array | None
+    first: Array,
+    last: Array,
+    slots: Int[Array, "*shape"],
+    pad: Array | None,
+    shares: Int[Array, "*shape"] | None = None,
 ) -> tuple[Array]:
-    """Row `slots[i]` of the two windows laid end to end, or `pad` where that is negative."""
+    """Row `slots[i]` of the two windows laid end to end, or `pad` where that is negative.
+
+    For the gradient of a mean, each row is divided by `shares[i]`.
+    """
     rows = Rows(first, last, 2 * len(first)).take(slots)
+    if shares is not None:
+        rows = average(widened(rows), shares[..., None]).astype(rows.dtype)
     return (
         jnp.where(slots[..., None] < 0, jnp.zeros((), rows.dtype) if pad is None else pad, rows),
     )
@@ -29,6 +39,7 @@ def gather_across(
     shared: Array,
     chunks: Array,
     tokens: Array,
+    shares: Array | None,
     pad: Array | None,
     series: int,
 ) -> tuple[Array]:
@@ -39,7 +50,8 @@ def gather_across(
     windows have `shared` rows in common.
     """
     rows = take_runs(tokens, chunks[0], series) + chunks[1][:, None]
-    return gather(first, last, jnp.where(rows < len(first), rows, rows + shared), pad)
+    shares = None if shares is None else take_runs(shares, chunks[0], series)
+    return gather(first, last, jnp.where(rows < len(first), rows, rows + shared), pad, shares)
 
 
 def ones_at(places: Int[Array, " n"], size: int, dtype: jnp.dtype) -> tuple[Array]:
@@ -66,79 +78,76 @@ def gaussian_in_turn(
     return (lax.fori_loop(jnp.int32(0), sizes[0], write, table),)
 
 
-FURTHER = 4
-"""The frames in each chunk of a token after its first."""
+FURTHER = 8
+"""The frames in each chunk of a token after its head."""
+
+
+_Sums = tuple[Array, Array | None]
+"""Totals, and for a mean with `ignore`, how many values are in each."""
 
 
 class Frames(NamedTuple):
     width: int
     dtype: jnp.dtype
     depth: int
-    """The frames in a token's first chunk."""
-    across: bool
-    """Whether the frames are the last axis, so that a frame's elements lie a row's length apart."""
-
-
-class _Windows(NamedTuple):
-    """Two flat windows of `size` elements, which start after their leads. They may hold bits."""
-
-    first: Array
-    last: Array
-    first_lead: Array
-    last_lead: Array
-    size: Array
-    last_start: Array
-    """Where the last window starts in the whole."""
-
-    def read(self, starts: Array, count: int, dtype: jnp.dtype) -> Array:
-        """`count` elements from each of `starts`. One of the windows must hold them all."""
-        early = take_runs(self.first, self.first_lead + starts, count)
-        late = take_runs(self.last, self.last_lead + starts - self.last_start, count)
-        is_early = (starts + count <= self.size)[..., None]
-        return widened(jnp.where(is_early, early, late).view(dtype))
-
-
-def _sum_rows(
-    windows: _Windows, starts: Array, lengths: Array, depth: int, layout: Frames
-) -> Array:
-    @jax.jit
-    def layer(i: int) -> Array:
-        # Past its end a chunk reads its last frame again, which is in cache.
-        frames = starts + jnp.minimum(lengths - 1, i) * layout.width
-        return jnp.where(lengths[:, None] > i, windows.read(frames, layout.width, layout.dtype), 0)
-
-    return functools.reduce(lax.add, map(layer, range(depth)))
-
-
-def _sum_across(
-    windows: _Windows, starts: Array, lengths: Array, depth: int, layout: Frames, stride: Array
-) -> Array:
-    wanted = starts[:, None] + lax.iota(jnp.int32, layout.width) * stride
-    # At the very end a run starts early, so that it fits.
-    found = jnp.minimum(wanted, windows.last_start + windows.size - depth)
-    places = lax.iota(jnp.int32, depth) - (wanted - found)[..., None]
-    inside = (places >= 0) & (places < lengths[:, None, None])
-    values = windows.read(found, depth, layout.dtype)
-    return jnp.where(inside, values, 0).sum(-1, values.dtype)
+    """The most frames in a token's head."""
+    is_dense: bool
+    """Whether a frame's elements are neighbours, which they are not in `(B, C, L)`."""
 
 
 def segment_sum(
-    first: Array, last: Array, facts: Array, spans: Array, chunks: Array, layout: Frames, mean: bool
+    sizes: Int[Array, "4"],
+    first: Array,
+    last: Array,
+    spans: Int[Array, "3 tokens"],
+    chunks: Int[Array, "3 rounds each"] | None,
+    ignore: Array | None,
+    dividends: Array | None,
+    layout: Frames,
+    mean: bool,
 ) -> tuple[Array]:
-    """Gathers each token's frames, on all threads, into a row of its own.
+    """Adds up each token's frames into a row of its own.
 
-    `spans` holds where each token starts, and its duration. What its first chunk leaves over is
-    in `chunks`, in rounds, each as starts, lengths and tokens.
+    `spans` holds where each token starts, its duration, and how many frames are in its head. The
+    first half of the heads lie in the first window, and the others in the last, so each is read
+    once. The other frames are in `chunks`, as starts, the frames that remain, and tokens.
     """
-    *places, length, rounds = facts
-    windows = _Windows(first, last, *places)
-    total = functools.partial(_sum_across, stride=length) if layout.across else _sum_rows
+    (size, step, stride, rounds), (starts, durations, heads) = sizes, spans
+    memory, half = Memory(first, last, size), len(starts) // 2
 
-    def add_round(turn: Array, sums: Array) -> Array:
-        starts, lengths, tokens = chunks[:, turn]
-        return sums.at[tokens].add(total(windows, starts, lengths, FURTHER, layout), mode="clip")
+    def add_up(source: Array | Memory, starts: Array, counts: Array, depth: int) -> _Sums:
+        @jax.jit
+        def term(i: int) -> _Sums:
+            # Past its end a chunk reads its last frame again, which is in cache.
+            frames = _read(source, starts + jnp.clip(counts - 1, 0, i) * step, stride, layout)
+            kept = counts[:, None] > i
+            if ignore is None:
+                return jnp.where(kept, frames, 0), None
+            kept &= counted(frames, widened(ignore))
+            return jnp.where(kept, frames, 0), kept.astype(jnp.int32) if mean else None
 
-    starts, counts = spans
-    sums = total(windows, starts, counts, layout.depth, layout)
-    sums = lax.fori_loop(jnp.int32(0), rounds, add_round, sums)
-    return ((average(sums, counts[:, None]) if mean else sums).astype(layout.dtype),)
+        return functools.reduce(functools.partial(jax.tree.map, lax.add), map(term, range(depth)))
+
+    def add_round(turn: Array, sums: _Sums) -> _Sums:
+        starts, counts, tokens = chunks[:, turn]  # type: ignore[index]
+        more = add_up(memory, starts, counts, FURTHER)
+        return jax.tree.map(lambda sum, term: sum.at[tokens].add(term, mode="clip"), sums, more)
+
+    early = add_up(first, starts[:half], heads[:half], layout.depth)
+    late = add_up(last, starts[half:] - memory.last_start, heads[half:], layout.depth)
+    sums = jax.tree.map(lambda *halves: jnp.concatenate(halves), early, late)
+    if chunks is not None:
+        sums = lax.fori_loop(jnp.int32(0), rounds, add_round, sums)
+    total = sums[0] if dividends is None else widened(dividends)
+    count = durations[:, None] if sums[1] is None else sums[1]
+    return ((average(total, count) if mean else total).astype(layout.dtype),)
+
+
+def _read(source: Array | Memory, starts: Array, stride: Array, layout: Frames) -> Array:
+    """The frames at `starts`, in one window or in either."""
+    if layout.is_dense:
+        runs = source.runs if isinstance(source, Memory) else functools.partial(take_runs, source)
+        return widened(from_bits(runs(starts, layout.width), layout.dtype))
+    at = source.at if isinstance(source, Memory) else functools.partial(take, source)
+    places = starts[:, None] + lax.iota(jnp.int32, layout.width) * stride
+    return widened(from_bits(at(places), layout.dtype))

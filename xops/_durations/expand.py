@@ -18,9 +18,9 @@ from interop._extend import (
     publish,
     pull_back,
 )
-from xops import _buckets, _checks
+from xops import _buckets, _checks, _padding
 from xops._durations import buckets, checks, cpu, kernels
-from xops.export._standard_ops import decomposition
+from xops._durations.standard import expand as standard
 
 
 class ExpandArgs(NamedTuple):
@@ -133,18 +133,18 @@ def _eager_gradient(
 
     batch, tokens = durations.ndim - 1, _buckets.bucket(flat.tokens, _buckets.OCTAVES)
     length = _buckets.bucket(length, _buckets.COARSE)
-    padded_tokens = _buckets.padded_axes(encodings.shape, batch, axis, tokens)
-    unsaved = Spec(_buckets.padded_shape(encodings.shape, padded_tokens), encodings.dtype)
+    padded_tokens = _padding.padded_axes(encodings.shape, batch, axis, tokens)
+    unsaved = Spec(_padding.padded_shape(encodings.shape, padded_tokens), encodings.dtype)
     forward = _exact(args._replace(check=False), unsaved, durations, axis, length)
     results = [(encodings.shape, encodings.dtype, axis + 1), ((), forward.arrays[1].dtype, 0)]
     slots = (0, 1) if "encodings" in wanted else (1,)
     axes = [
-        _buckets.padded_axes(frames.shape, batch, axis, length),
+        _padding.padded_axes(frames.shape, batch, axis, length),
         None,
         None,
-        _buckets.padded_axes(durations.shape, batch, batch, tokens),
+        _padding.padded_axes(durations.shape, batch, batch, tokens),
     ]
-    return _buckets.padded(pull_back(forward, slots, cotangents), axes, results[slots[0] :])
+    return _padding.padded(pull_back(forward, slots, cotangents), axes, results[slots[0] :])
 
 
 def _on_cpu(args: ExpandArgs) -> list[np.ndarray] | None:
@@ -201,7 +201,6 @@ EXPAND: Op = publish(
             args, frames[0].shape[_read(args)[2]]
         ),
         on_rows=_on_rows,
-        runtime_assert=checks.assert_durations,
-        decomposition=decomposition("expand"),
+        decomposition=standard.expand,
     )
 )

@@ -24,19 +24,11 @@ from interop._extend import (
     run_on_cpu,
 )
 from xops import _checks
-from xops._buckets import (
-    COARSE,
-    FINE,
-    FINEST,
-    LARGE,
-    MOST_ROWS,
-    Axes,
-    bucket,
-    padded,
-    padded_axes,
-)
+from xops._buckets import COARSE, FINE, FINEST, LARGE, MOST_ROWS, bucket
 from xops._durations import checks, cpu
 from xops._durations import gaussian_kernels as kernels
+from xops._durations.standard import gaussian as standard
+from xops._padding import Axes, padded, padded_axes
 
 
 class GaussianArgs(NamedTuple):
@@ -47,6 +39,8 @@ class GaussianArgs(NamedTuple):
     axis: Any
     mask: Array | None
     check: bool
+    return_lengths: bool = False
+    """Last, and with a default, since older stored recipes end before it."""
 
 
 @entry_point
@@ -58,8 +52,9 @@ def gaussian_expand(
     max_len: int | None = None,
     axis: int | None = None,
     mask: Tensor | None = None,
+    return_lengths: bool = False,
     check: bool = True,
-) -> Tensor:
+) -> Any:
     """Frame `f` is the encodings weighted by `softmax(-delta * (f - centre)**2)` over tokens.
 
     >>> xops.gaussian_expand([0.0, 10.0], [2.0, 1.5], delta=1.0).round(2)
@@ -75,9 +70,12 @@ def gaussian_expand(
         max_len: As in `expand`.
         axis: As in `expand`.
         mask: Marks the real tokens; by default `durations > 0`. Others take no weight and no time.
+        return_lengths: Whether to return `(frames, lengths)`: each `ceil(total)`, capped at `L`.
         check: If False, or if the durations are traced, negatives and NaN count as 0.
     """
-    return apply(GAUSSIAN, GaussianArgs(encodings, durations, delta, max_len, axis, mask, check))[0]
+    args = GaussianArgs(encodings, durations, delta, max_len, axis, mask, check, return_lengths)
+    results = apply(GAUSSIAN, args)
+    return (results[0], results[1]) if return_lengths else results[0]
 
 
 def _read(args: GaussianArgs) -> GaussianArgs:
@@ -95,18 +93,20 @@ def _read(args: GaussianArgs) -> GaussianArgs:
         raise ValueError(
             f"mask has shape {mask.shape}; expected that of durations, {durations.shape}."
         )
-    return GaussianArgs(encodings, durations, delta, args.max_len, axis, mask, args.check)
+    return GaussianArgs(
+        encodings, durations, delta, args.max_len, axis, mask, args.check, bool(args.return_lengths)
+    )
 
 
 def _checked(args: GaussianArgs) -> tuple[GaussianArgs, Shape]:
     """The arguments for a kernel, with the length as `max_len`, and the result's shape."""
-    encodings, durations, delta, max_len, axis, mask, check = _read(args)
+    encodings, durations, delta, max_len, axis, mask, check, with_lengths = _read(args)
     durations, mask, length = checks.read_fractions(durations, mask, max_len, check)
     _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
     shape = checks.refuse_long(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
-    return GaussianArgs(encodings, durations, delta, length, axis, mask, check), shape
+    return GaussianArgs(encodings, durations, delta, length, axis, mask, check, with_lengths), shape
 
 
 def _exact(args: GaussianArgs, length: Any) -> Call:
@@ -118,9 +118,24 @@ def _exact(args: GaussianArgs, length: Any) -> Call:
     )
 
 
+def _and_lengths(call: Call, args: GaussianArgs, most: np.ndarray | None = None) -> Call:
+    if not args.return_lengths:
+        return call
+    return call._replace(kernel=kernels.with_lengths(call.kernel), arrays=(*call.arrays, most))
+
+
 def _plan(args: GaussianArgs) -> Call:
     args, _ = _checked(args)
-    return _exact(args, args.max_len)
+    return _and_lengths(_exact(args, args.max_len), args)
+
+
+def _padded(call: Call, args: GaussianArgs, axes: list[Axes | None], results: list[Any]) -> Call:
+    """Only the first batch axis is padded, so the true lengths lead the others."""
+    if not args.return_lengths:
+        return padded(call, axes, results)
+    call = _and_lengths(call, args, np.array(args.max_len, np.uint32))
+    lengths = (args.durations.shape[:-1], _checks.INT64, 0)
+    return padded(call, [*axes, None], results and [*results, lengths])
 
 
 def _buckets(args: GaussianArgs, shape: Shape) -> tuple[int, list[Axes | None]] | None:
@@ -149,18 +164,18 @@ def _as_table(kernel: Kernel, args: GaussianArgs, shape: Shape, axes: list[Axes 
     # With room for the last example's padding.
     rows = bucket(math.prod(sizes) - args.max_len + length, FINEST)
     arrays = (*_exact(args, length).arrays, np.array(sizes, np.int32))
-    return padded(Call(kernel, arrays, (length, rows)), [*axes, None], [(shape, dtype, 0)])
+    return _padded(Call(kernel, arrays, (length, rows)), args, [*axes, None], [(shape, dtype, 0)])
 
 
 def _eager(args: GaussianArgs) -> Call:
     args, shape = _checked(args)
     found = _buckets(args, shape)
     if found is None:
-        return _exact(args, args.max_len)
+        return _and_lengths(_exact(args, args.max_len), args)
     length, axes = found
     if _is_large(args, shape):
         return _as_table(kernels.expand_in_chunks, args, shape, axes)
-    return padded(_exact(args, length), axes, [(shape, args.encodings.dtype, args.axis + 1)])
+    return _padded(_exact(args, length), args, axes, [(shape, args.encodings.dtype, args.axis + 1)])
 
 
 def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
@@ -170,7 +185,7 @@ def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
         return None
     length, axes = found
     if args.axis >= args.durations.ndim:
-        return cpu.cropped(padded(_exact(args, length), axes, []), shape)
+        return cpu.cropped(_padded(_exact(args, length), args, axes, []), shape)
     if args.axis == 1 and _is_large(args, shape):
         return run_on_cpu(_as_table(cpu.GAUSSIAN_KERNEL, args, shape, axes))
     return None
@@ -201,7 +216,8 @@ def _abstract_eval(args: GaussianArgs) -> list[Spec]:
     length = checks.fixed_length(args.max_len)
     if _checks.is_concrete(args.durations) and _checks.is_concrete(args.mask):
         length = checks.read_fractions(args.durations, args.mask, args.max_len, args.check)[2]
-    return [Spec(checks.resized(args.encodings.shape, args.axis, length), args.encodings.dtype)]
+    frames = Spec(checks.resized(args.encodings.shape, args.axis, length), args.encodings.dtype)
+    return [frames, Spec(args.durations.shape[:-1], _checks.INT64)][: 1 + args.return_lengths]
 
 
 def _runtime_assert(args: GaussianArgs, results: Any) -> tuple[Any, str] | None:
@@ -231,11 +247,13 @@ GAUSSIAN: Op = publish(
         _plan,
         _abstract_eval,
         wrt=("encodings", "durations", "delta"),
+        indices=(1,),
         eager=_eager,
         eager_vjp=_eager_gradients,
         cpu=_on_cpu,
         given_results=_given_results,
         on_rows=_on_rows,
         runtime_assert=_runtime_assert,
+        decomposition=standard.gaussian_expand,
     )
 )

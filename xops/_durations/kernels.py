@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real, Shaped, UInt32
 
-from xops._durations.segment_sum import chunked_segment_sum, frame_tokens, levels_for, may_be_long
+from xops._durations.segment_sum import (
+    chunked_segment_sum,
+    frame_tokens,
+    levels_for,
+    may_be_long,
+    scattered_in_blocks,
+)
 from xops._kernels import (
     exactly,
     index_dtype,
@@ -47,11 +53,25 @@ def _frame_table(ends: Int[Array, " tokens"], length: int) -> Int[Array, " lengt
     return lax.optimization_barrier(frame_tokens(ends, length))
 
 
+# An eager gradient would otherwise keep the indices and the zeros of every term at every level.
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def _sum_in_order(frames: Shaped[Array, "length ..."], ends: Int[Array, " tokens"]) -> Array:
     counts, length = jnp.diff(ends, prepend=jnp.int32(0)), frames.shape[0]
     starts, counts = lax.optimization_barrier((ends - counts, counts))
     levels = levels_for(length if type(length) is int else MOST_FRAMES)
     return chunked_segment_sum(functools.partial(take, frames), starts, counts, length, levels)
+
+
+@jax.custom_jvp
+def _long_sum(frames: Array, ends: Array, tokens: Array) -> Array:
+    return _sum_in_order(frames, ends)
+
+
+@_long_sum.defjvp
+def _long_sum_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The chunks' own transpose is a scatter for each term, and takes ten times as long."""
+    _, ends, tokens = primals
+    return _long_sum(*primals), scattered_in_blocks(tangents[0], tokens, ends.shape[0])
 
 
 def _along(x: Array, axis: int, ndim: int) -> Array:
@@ -169,7 +189,6 @@ def pool(
     in_order: bool = False,
 ) -> tuple[Array]:
     batch, length = durations.ndim - 1, frames.shape[axis]
-    in_order = in_order or may_be_long(length)
 
     def row(x: Array, row_durations: Array) -> Array:
         ends = token_ends(row_durations, length)
@@ -177,8 +196,11 @@ def pool(
         x = jnp.moveaxis(x, axis - batch, 0)
 
         def segment_sum(values: Array) -> Array:
-            if in_order and 0 not in (length, *ends.shape):
+            is_empty = 0 in (length, *ends.shape)
+            if in_order and not is_empty:
                 return _sum_in_order(values, ends)
+            if may_be_long(length) and not is_empty:
+                return _long_sum(values, ends, tokens)
             return jax.ops.segment_sum(values, tokens, ends.shape[0], indices_are_sorted=True)
 
         if ignore is None:

@@ -4,9 +4,21 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from interop._extend import Array, Call, Op, Shape, Spec, Tensor, apply, entry_point, publish
+from interop._extend import (
+    Array,
+    Call,
+    Op,
+    Shape,
+    Spec,
+    Tensor,
+    apply,
+    entry_point,
+    publish,
+    run_on_cpu,
+)
 from xops import _checks
 from xops._durations import buckets, checks, cpu, kernels
+from xops._durations.standard import pool as standard
 
 
 class PoolArgs(NamedTuple):
@@ -106,10 +118,25 @@ def _eager_gradient(
 
 
 def _on_cpu(args: PoolArgs) -> Sequence[Array] | None:
-    if args.ignore is not None:
+    (frames, durations, axis, reduce, ignore, _), _ = _checked(args)
+    return cpu.segment_sum(frames, durations, axis, reduce == "mean", ignore)
+
+
+def _gradient_on_cpu(
+    args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array]
+) -> Sequence[Array] | None:
+    args, _ = _checked(args._replace(check=False))
+    (frames, durations, axis, reduce, ignore, _), (cotangent,) = args, cotangents
+    if ignore is None:
+        counts = durations.astype(_checks.INT64)
+        found = cpu.expand(cotangent, counts, axis, frames.shape[axis], None, reduce == "mean")
+        return found and [found[0]]
+    if reduce == "sum" or not _flat(args).fits:
         return None
-    args, _ = _checked(args)
-    return cpu.segment_sum(args.frames, args.durations, args.axis, args.reduce == "mean")
+    shares = cpu.segment_sum(frames, durations, axis, True, ignore, dividends=cotangent)
+    return shares and run_on_cpu(
+        buckets.share(shares[0], durations, _flat(args), frames, ignore, mean=False)
+    )
 
 
 def _abstract_eval(args: PoolArgs) -> list[Spec]:
@@ -136,8 +163,10 @@ POOL: Op = publish(
         eager=_eager,
         eager_vjp=_eager_gradient,
         cpu=_on_cpu,
+        cpu_vjp=_gradient_on_cpu,
         on_rows=_on_rows,
         runtime_assert=checks.assert_durations,
+        decomposition=standard.pool_by_duration,
     )
 )
 # Its gradient depends on the frames, which must then be kept.

@@ -19,11 +19,12 @@ from interop._extend import (
     publish,
 )
 from xops import _checks
-from xops._buckets import MOST_ROWS, OCTAVES, bucket, padded, padded_axes, result_bucket, vector
+from xops._buckets import MOST_ROWS, OCTAVES, bucket, result_bucket, vector
 from xops._checks import INT64
 from xops._durations import checks
 from xops._durations import scale_kernels as kernels
-from xops.export._standard_ops import decomposition
+from xops._durations.standard import scale as standard
+from xops._padding import padded, padded_axes
 
 
 class ScaleArgs(NamedTuple):
@@ -171,11 +172,6 @@ def _eager(args: ScaleArgs) -> Call:
     return padded(call, [axes, scale_axes or None, None], [(shape, INT64, len(shape))])
 
 
-def _runtime_assert(args: ScaleArgs, results: Any) -> tuple[Any, str] | None:
-    complaint = "durations and scale must be finite and not negative, with products under 2**31."
-    return (kernels.scales_cleanly(*_read(args)), complaint) if args.check else None
-
-
 def _on_rows(args: ScaleArgs, local: Callable[[Any], Any], first_row: int) -> tuple[Op, Any] | None:
     if args.durations.ndim < 2:
         return None
@@ -191,7 +187,6 @@ SCALE: Op = publish(
         indices=(0,),
         eager=_eager,
         on_rows=_on_rows,
-        runtime_assert=_runtime_assert,
-        decomposition=decomposition("scale_durations"),
+        decomposition=standard.scale_durations,
     )
 )

@@ -1,9 +1,10 @@
-"""Sums over runs of rows with no atomics, so that they repeat bit for bit on a GPU."""
+"""Sums over long runs of rows. The chunked one has no atomics, so a GPU repeats its bits."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int, Shaped
@@ -26,6 +27,17 @@ def may_be_long(length: Any) -> bool:
 def frame_tokens(ends: Int[Array, " tokens"], length: int) -> Int[Array, " length"]:
     """For one row, each frame's token. Padding has the number of tokens."""
     return jnp.cumsum(jnp.zeros(length, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
+
+
+def scattered_in_blocks(
+    frames: Shaped[Array, "length ..."], tokens: Int[Array, " length"], count: int
+) -> Shaped[Array, "count ..."]:
+    """Each token's sum by two scatters, the first of short runs. Its transpose is two gathers."""
+    length = frames.shape[0]
+    runs = tokens + lax.iota(jnp.int32, length) // MOST_SCATTERED
+    owners = jnp.zeros(count + length // MOST_SCATTERED + 1, jnp.int32).at[runs].set(tokens)
+    sums = jax.ops.segment_sum(frames, runs, owners.shape[0], indices_are_sorted=True)
+    return jax.ops.segment_sum(sums, owners, count)
 
 
 @functools.lru_cache(1024)

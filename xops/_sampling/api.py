@@ -2,28 +2,24 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
-
-import numpy as np
 
 from interop._extend import (
     Array,
     Call,
-    Op,
     Spec,
     Tensor,
     apply,
     entry_point,
-    fetch,
     is_recorded,
     publish,
-    run_on_cpu,
 )
 from xops import _checks
 from xops._sampling import checks, cpu, distribution, sample, seeds
 from xops._sampling.batching import Options
+from xops._sampling.buckets import Batch, in_buckets
+from xops._sampling.ops import AS_GRAPH, row_op
 
 P = ParamSpec("P")
 
@@ -47,6 +43,7 @@ class DrawArgs(NamedTuple):
     top_k: Any
     top_p: Any
     min_p: Any
+    first_row: Any = None
 
 
 class LogprobArgs(NamedTuple):
@@ -106,8 +103,9 @@ def categorical(
     Args:
         logits: Unnormalised log-probabilities, with -inf as a mask. Give these or `probs`.
         probs: Weights of any scale, none negative.
-        seed: An integer, or one for each row, whose draw then depends on no other row. With
-            neither this nor `key`, the global generator of the input's framework gives one.
+        seed: An integer; one for each row, whose draw then depends on no other row; or a
+            generator of NumPy, torch or TensorFlow, which advances. With neither this nor `key`,
+            and for None in a list, the global generator of the input's framework gives one.
         key: A JAX key, or one for each row.
         step: Folded into the seed: a number, or one for each row.
         num_samples: Adds a last axis of this many draws.
@@ -121,9 +119,10 @@ def categorical(
         raise TypeError(f"categorical needs exactly one of logits and probs. {_CHOICE}")
     is_probs = logits is None
     x = probs if is_probs else logits
-    key = seeds.key_for(x, seed, key)
+    seed, key = seeds.seed_and_key(x, seed, key)
     given = (is_probs, temperature, top_k, top_p, min_p)
-    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *given)
+    # Without `first_row`, as stored recipes have it.
+    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *given)[:-1]
     if return_logprobs and not is_recorded(args):
         return tuple(apply(DRAW_WITH_LOGPROBS, args))
     # As an op of their own, the log-probabilities get a gradient that does not draw again.
@@ -155,48 +154,49 @@ def filter_logits(
     Args:
         logits: Classes on the last axis. NaN and +inf stay, for `categorical` to refuse.
         temperature: Divides the logits. 0 keeps only the first maximum, unscaled.
-        top_k: Keeps this many of the likeliest classes. 0 is off.
+        top_k: Keeps this many of the likeliest classes. 0 or -1 is off.
         top_p: Keeps the fewest of the likeliest classes whose mass reaches this. 1 is off.
         min_p: Keeps the classes with `p >= min_p * max(p)`. 0 is off.
     """
     return apply(FILTER, FilterArgs(logits, temperature, top_k, top_p, min_p))[0]
 
 
-def _plan_draw(args: DrawArgs, with_logprobs: bool = False, first_row: Array = None) -> Call:
+def _describe_draw(args: DrawArgs, on_host: bool = False, with_logprobs: bool = False) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
-    batch = x.shape[:-1]
-    count = checks.read_count(args.num_samples, args.replace, args.method)
+    draws = checks.read_draws(args.num_samples, args.replace, args.method)
+    batch, count = x.shape[:-1], draws.samples
     if count is not None:
         checks.refuse_too_many(x, count)
-    options, given = checks.read_options(x, args.is_probs, args, args.check)
-    if args.key is None:
-        seed, seed_in_words = seeds.read_integers("seed", args.seed, batch)
-    else:
-        seed, seed_in_words = seeds.read_key(args.key, batch)
-    step, step_in_words = seeds.read_integers("step", args.step, batch)
-    draws = sample.Draws(count, bool(args.replace), args.method, seed_in_words, step_in_words)
+    options, given = checks.read_options(x, args.is_probs, args, args.check, on_host)
+    arrays, form, ranks = seeds.read_seeds(args, batch, on_host)
     distinct = None if args.replace else count
-    return Call(
+    call = Call(
         sample.categorical,
-        (x, seed, step, first_row, *options),
-        (given, draws, with_logprobs, bool(args.check)),
+        (x, *options, *arrays),
+        (form, given, draws, with_logprobs, bool(args.check)),
         check=functools.partial(checks.verify, x, options, args.is_probs, distinct)
         if args.check
         else None,
         output_sharding=(*range(x.ndim - 1), None),
+        tuning=AS_GRAPH,
     )
+    row = () if count is None else (count,)
+    results = [(row, _checks.INT64)]
+    if with_logprobs:
+        results += [(row, _checks.at_least_float32(x.dtype))]
+    return Batch(call, x, batch, (1, 0, 0, 0, 0, *ranks), results)
 
 
 def _draw_with_logprobs_on_cpu(args: DrawArgs) -> list[Array]:
     """Two programs, so that XLA rounds the draw as it does without the log-probabilities."""
-    (samples,) = cpu.draw(_plan_draw(args))
+    (samples,) = cpu.run(_describe_draw(args, on_host=True))
     options = {name: getattr(args, name) for name in ("is_probs", *Options._fields)}
-    return [samples, *run_on_cpu(_plan_logprobs(LogprobArgs(args.x, samples, **options)))]
+    return [samples, *cpu.run(_describe_logprobs(LogprobArgs(args.x, samples, **options), True))]
 
 
 def _draw_specs(args: DrawArgs, with_logprobs: bool = False) -> list[Spec]:
     x = checks.read_data(args.x, args.is_probs)
-    count = checks.read_count(args.num_samples, args.replace, args.method)
+    count = checks.read_draws(args.num_samples, args.replace, args.method).samples
     shape = x.shape[:-1] if args.num_samples is None else (*x.shape[:-1], count)
     dtypes = (_checks.INT64, _checks.at_least_float32(x.dtype))
     return [Spec(shape, dtype) for dtype in dtypes[: 1 + with_logprobs]]
@@ -207,13 +207,19 @@ def _assert_drawn(args: DrawArgs, results: Any) -> tuple[Any, str] | None:
     return ((results[0] >= 0).all(), complaint) if args.check else None
 
 
-def _plan_logprobs(args: LogprobArgs) -> Call:
+def _describe_logprobs(args: LogprobArgs, on_host: bool = False) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
-    options, given = checks.read_options(x, args.is_probs, args, check=False)
-    sharding = (*range(x.ndim - 1), None)
-    return Call(
-        distribution.logprobs, (x, *options, args.samples), (given,), output_sharding=sharding
+    options, given = checks.read_options(x, args.is_probs, args, False, on_host)
+    call = Call(
+        distribution.logprobs,
+        (x, *options, args.samples),
+        (given,),
+        output_sharding=(*range(x.ndim - 1), None),
+        tuning=AS_GRAPH,
     )
+    row = args.samples.shape[x.ndim - 1 :]
+    results = [(row, _checks.at_least_float32(x.dtype))]
+    return Batch(call, x, x.shape[:-1], (1, 0, 0, 0, 0, len(row)), results)
 
 
 def _logprob_specs(args: LogprobArgs) -> list[Spec]:
@@ -221,94 +227,53 @@ def _logprob_specs(args: LogprobArgs) -> list[Spec]:
     return [Spec(args.samples.shape, _checks.at_least_float32(x.dtype))]
 
 
-def _plan_filter(args: FilterArgs) -> Call:
-    logits = checks.read_data(args.logits, probs=False)
-    options, given = checks.read_options(logits, False, args, check=True)
-    sharding = tuple(range(logits.ndim))
-    return Call(distribution.filter_logits, (logits, *options), (given,), output_sharding=sharding)
+def _describe_filter(args: FilterArgs, on_host: bool = False) -> Batch:
+    x = checks.read_data(args.logits, probs=False)
+    options, given = checks.read_options(x, False, args, True, on_host)
+    call = Call(
+        distribution.filter_logits,
+        (x, *options),
+        (given,),
+        output_sharding=tuple(range(x.ndim)),
+        tuning=AS_GRAPH,
+    )
+    results = [(x.shape[-1:], _checks.at_least_float32(x.dtype))]
+    return Batch(call, x, x.shape[:-1], (1, 0, 0, 0, 0), results)
 
 
 def _eager_filter(args: FilterArgs) -> Call:
-    call = _plan_filter(args)
-    checks.refuse_bad_options(Options(*call.arrays[1:]))
-    return call
+    batch = _describe_filter(args)
+    checks.refuse_bad_options(Options(*batch.call.arrays[1:]))
+    return in_buckets(batch) or batch.call
 
 
-def _filter_specs(args: FilterArgs) -> list[Spec]:
+def logits_spec(args: Any) -> list[Spec]:
     logits = checks.read_data(args.logits, probs=False)
     return [Spec(logits.shape, _checks.at_least_float32(logits.dtype))]
 
 
-def _local_rows(args: Any, local: Callable[[Any], Any]) -> Any:
-    """`args` with this process's part of all that has one value for each row."""
-    per_row = {"key": 2, "seed": 1, "step": 1, "samples": 1, **dict.fromkeys(Options._fields, 1)}
-    given = {name: value for name, value in args._asdict().items() if name in per_row}
-    return args._replace(
-        **{n: local(v) for n, v in given.items() if _checks.rank_of(v) >= per_row[n]}
-    )
-
-
-def _draw_on_rows(args: DrawArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
-    # With one seed, each row's stream is set by its place in the whole batch.
-    first = np.array(first_row * math.prod(args.x.shape[1:-1]), np.uint32)
-    return (DRAW_FROM_ROW, (*_local_rows(args, local), first)) if args.x.ndim > 1 else None
-
-
-def _logprobs_on_rows(args: LogprobArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
-    return (LOGPROBS, _local_rows(args, local)) if args.x.ndim > 1 else None
-
-
-def _filter_on_rows(args: FilterArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
-    return (FILTER, _local_rows(args, local)) if args.logits.ndim > 1 else None
-
-
-DRAW = publish(
-    Op(
-        "categorical",
-        DrawArgs,
-        _plan_draw,
-        _draw_specs,
-        indices=(0,),
-        cpu=lambda args: cpu.draw(_plan_draw(args)),
-        on_rows=_draw_on_rows,
-        runtime_assert=_assert_drawn,
-    )
+DRAW = row_op(
+    "categorical", DrawArgs, _describe_draw, _draw_specs, indices=(0,), runtime_assert=_assert_drawn
 )
-DRAW_WITH_LOGPROBS = publish(
-    dataclasses.replace(
-        DRAW,
-        name="categorical_with_logprobs",
-        plan=functools.partial(_plan_draw, with_logprobs=True),
-        abstract_eval=functools.partial(_draw_specs, with_logprobs=True),
-        cpu=_draw_with_logprobs_on_cpu,
-    )
+DRAW_WITH_LOGPROBS = row_op(
+    "categorical_with_logprobs",
+    DrawArgs,
+    functools.partial(_describe_draw, with_logprobs=True),
+    functools.partial(_draw_specs, with_logprobs=True),
+    indices=(0,),
+    runtime_assert=_assert_drawn,
+    cpu=_draw_with_logprobs_on_cpu,
 )
-DRAW_FROM_ROW = publish(
-    Op(
-        "categorical_from_row",
-        lambda *values: (DrawArgs(*values[:-1]), values[-1]),
-        lambda pair: _plan_draw(pair[0], first_row=fetch(pair[1])),
-        lambda pair: _draw_specs(pair[0]),
-    )
+# What stored programs call for one rank's rows of a DTensor.
+DRAW_FROM_ROW = publish(dataclasses.replace(DRAW, name="categorical_from_row"))
+LOGPROBS = row_op(
+    "logprobs", LogprobArgs, _describe_logprobs, _logprob_specs, wrt=("x", "temperature")
 )
-LOGPROBS: Op = publish(
-    Op(
-        "logprobs",
-        LogprobArgs,
-        _plan_logprobs,
-        _logprob_specs,
-        ("x", "temperature"),
-        on_rows=_logprobs_on_rows,
-    )
-)
-FILTER: Op = publish(
-    Op(
-        "filter_logits",
-        FilterArgs,
-        _plan_filter,
-        _filter_specs,
-        ("logits", "temperature"),
-        eager=_eager_filter,
-        on_rows=_filter_on_rows,
-    )
+FILTER = row_op(
+    "filter_logits",
+    FilterArgs,
+    _describe_filter,
+    logits_spec,
+    wrt=("logits", "temperature"),
+    eager=_eager_filter,
 )

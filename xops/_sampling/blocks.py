@@ -36,7 +36,8 @@ def _over_blocks(x: Array, fn: Callable[[Array], Array], start: float, combine: 
 
     def by_rows(values: Array) -> Array:
         blocks = jnp.pad(values, padding, constant_values=start).reshape(-1, width)
-        return blocks.sum(1) if combine is lax.add else blocks.max(1)
+        # Merged with this one, a later reduction would read the whole row again.
+        return lax.optimization_barrier(blocks.sum(1) if combine is lax.add else blocks.max(1))
 
     return lax.platform_dependent(fn(real(x)), cpu=by_windows, default=by_rows)
 
@@ -60,6 +61,11 @@ def largest(x: Array, count: int) -> tuple[Array, Array]:
     # both results aborts XLA inside shard_map.
     values, places = lax.top_k(x, count)
     return lax.optimization_barrier(values), lax.optimization_barrier(places)
+
+
+def has_mass(masses: Array) -> Array:
+    total = masses.sum()
+    return (total > 0) & (total < jnp.inf)
 
 
 def at_least(x: Array, threshold: Array) -> Array:
@@ -138,24 +144,24 @@ def _fold(blocks: Array, fn: Callable[[Array], Array], combine: Any) -> Array:
     return jnp.where(lanes == lanes, lanes, jnp.inf)
 
 
-def _by_blocks(x: Array, reduce: Callable[[Array], Array]) -> Array:
+def _by_blocks(x: Array, reduce: Callable[[Array], Array], nothing: float = -jnp.inf) -> Array:
     width = block_width(x.shape[0])
     whole = x.shape[0] // width * width
     parts = [x[:whole]]
     if whole < x.shape[0]:
-        parts.append(jnp.pad(x[whole:], (0, -x.shape[0] % width), constant_values=-jnp.inf))
+        parts.append(jnp.pad(x[whole:], (0, -x.shape[0] % width), constant_values=nothing))
     found = jnp.concatenate([reduce(part.reshape(-1, width)) for part in parts])
     # A later reduction would be merged with this one, and repeat it.
     return lax.optimization_barrier(found)
 
 
-def masses_by_lanes(row: Row) -> Array:
-    """As `row.masses()`, with +inf for NaN.
+def sums_by_lanes(x: Array, fn: Callable[[Array], Array], nothing: float = -jnp.inf) -> Array:
+    """As `block_sums`, with +inf for NaN. `fn` may compare, and must take `nothing` to 0.
 
-    It takes a quarter less time but longer to compile, and so serves only a pass that is nearly
-    the whole call.
+    It takes a quarter less time but longer to compile, and so serves only a pass that is much of
+    the call.
     """
-    return _by_blocks(row.values, lambda blocks: _fold(blocks, row.weigh, lax.add).sum(1))
+    return _by_blocks(x, lambda blocks: _fold(blocks, fn, lax.add).sum(1), nothing)
 
 
 def maxima_by_lanes(x: Array) -> Array:
@@ -189,28 +195,30 @@ def _read_blocks(row: Row, blocks: Array) -> tuple[Array, Array]:
     return jnp.where(repeated, -jnp.inf, real(values)), early
 
 
-def likeliest(row: Row, block_maxima: Array, size: int) -> tuple[Array, Array, Array]:
+def likeliest(
+    row: Row, block_maxima: Array, size: int, by_lanes: bool
+) -> tuple[Array, Array, Array]:
     """The best `size` blocks, the best `size` values in order, and each one's place among those.
 
     The k best classes lie in the k blocks with the best maxima, and there in the k best lanes.
     """
+    count = min(size, row.classes)
 
     def best_of(values: Array, threshold: Array) -> tuple[Array, Array]:
         # What cannot make the list would only churn the heap of top_k: twice the time.
-        return largest(
-            jnp.where(values < threshold, -jnp.inf, values).ravel(), min(size, row.classes)
-        )
+        return largest(jnp.where(values < threshold, -jnp.inf, values).ravel(), count)
 
     blocks, threshold = lax.iota(jnp.int32, len(block_maxima)), jnp.full_like(row.max, -jnp.inf)
     if len(blocks) > size:
         best, blocks = largest(block_maxima, size)
         threshold = best[-1]
     pool, early = _read_blocks(row, blocks)
-    block_of, width = lax.iota(jnp.int32, len(blocks)), pool.shape[1]
-    if pool.size > 32 * size:
+    block_of, width = None, pool.shape[1]
+    if by_lanes and pool.size > 32 * size:
         best, lanes = best_of(_fold(pool, real, lax.max), threshold)
         block_of, threshold = lanes // _LANES, best[-1]
         firsts = take(blocks, block_of) * width + (lanes - take(early, block_of)) % _LANES
         pool = row.at(firsts[:, None] + jnp.arange(0, width, _LANES, dtype=jnp.int32))
-    best, places = best_of(pool, threshold)
-    return blocks, best, take(block_of, places // pool.shape[1])
+    best, places = best_of(pool, threshold) if by_lanes else largest(pool.ravel(), count)
+    places = lax.div(places, jnp.int32(pool.shape[1]))
+    return blocks, best, places if block_of is None else take(block_of, places)

@@ -10,21 +10,25 @@ import numpy as np
 
 from interop._extend import Array, Buffer, Spec, bounded, fetch, is_float
 from xops import _checks
-from xops._sampling.batching import Options
-from xops._sampling.filters import Input
-from xops._sampling.sample import probability_tolerance
+from xops._sampling.batching import Input, Options
+from xops._sampling.sample import Draws, probability_tolerance
 
 METHODS = ("iid", "stratified", "systematic")
 
+_ONE_DRAW = Draws(None, True, "iid")
 _NUMBERS = frozenset((int, float, type(None)))
 # Each leaves a quarter spare for ties. Above the last, the cut is searched for.
 _CANDIDATES = (64, 320, 1280)
 
-_RANGES: dict[str, tuple[float, str]] = {
-    "temperature": (float(np.finfo(np.float32).max), "a finite number, 0 or more. 0 is greedy"),
-    "top_k": (math.inf, "0 or more. 0 or None turns it off"),
-    "top_p": (1, "a share from 0 to 1. 1 or None turns it off"),
-    "min_p": (1, "a share from 0 to 1. 0 or None turns it off"),
+_LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_RANGES: dict[str, tuple[float, float, str]] = {
+    "temperature": (0, _MOST, "a finite number, 0 or more. 0 is greedy"),
+    "top_k": (-1, math.inf, "a count. 0, -1 or None turns it off"),
+    "top_p": (0, 1, "a share from 0 to 1. 1 or None turns it off"),
+    "min_p": (0, 1, "a share from 0 to 1. 0 or None turns it off"),
+    "repetition_penalty": (_LEAST, _MOST, "a finite number above 0. 1 or None turns it off"),
+    "frequency_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
+    "presence_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
 }
 
 
@@ -43,9 +47,10 @@ def _in_normal_range(probs: np.ndarray) -> np.ndarray:
 
 def read_data(x: Any, probs: bool) -> Array:
     name = "probs" if probs else "logits"
-    x = _checks.as_array(name, x)
-    if not (probs and x.dtype.kind in "iub"):
-        _checks.require_float(name, x)
+    if type(x) not in (np.ndarray, Buffer) or x.dtype != _checks.FLOAT32:
+        x = _checks.as_array(name, x)
+        if not (probs and x.dtype.kind in "iub"):
+            _checks.require_float(name, x)
     if not x.ndim:
         raise ValueError(f"{name} is a scalar; expected the classes on its last axis.")
     if type(x.shape[-1]) is int and x.shape[-1] > 1 << 30:
@@ -53,10 +58,13 @@ def read_data(x: Any, probs: bool) -> Array:
     return _in_normal_range(x) if probs and type(x) is np.ndarray else x
 
 
-def read_count(num_samples: Any, replace: Any, method: Any) -> Any:
+def read_draws(num_samples: Any, replace: Any, method: Any) -> Draws:
+    if num_samples is None and replace is True and method == "iid":
+        return _ONE_DRAW
     if _checks.choice("method", method, METHODS) != "iid" and not replace:
         raise ValueError(f"method is {method!r}, which needs replace=True; use method='iid'.")
-    return None if num_samples is None else _checks.count("num_samples", num_samples)
+    count = None if num_samples is None else _checks.count("num_samples", num_samples)
+    return Draws(count, bool(replace), method)
 
 
 def refuse_too_many(x: Array, count: Any) -> None:
@@ -66,30 +74,34 @@ def refuse_too_many(x: Array, count: Any) -> None:
         raise ValueError(f"num_samples is {count}, too many to index; expected under 2**31.")
 
 
-def per_row(name: str, value: Array, batch: Sequence[Any], words: bool = False) -> Array:
-    shape = value.shape[:-1] if words else value.shape
-    if shape and _checks.differ(shape, batch):
+def per_row(name: str, value: Array, batch: Sequence[Any], rank: int = 0) -> Array:
+    """`value`, whose axes before the last `rank` must broadcast to the batch."""
+    shape = value.shape[: max(value.ndim - rank, 0)]
+    pairs = zip(reversed(shape), reversed(batch), strict=False)
+    fits = not any(_checks.differ([m], [n]) and _checks.differ([m], [1]) for m, n in pairs)
+    if len(shape) > len(batch) or not fits:
         raise ValueError(
-            f"{name} has shape {shape}; expected one value, or one for each row: {tuple(batch)}."
+            f"{name} has shape {shape}{' before its last axis' * rank}; expected one for all rows, "
+            f"or one for each row: {tuple(batch)}."
         )
     return value
 
 
 def refuse_out_of_range(name: str, value: np.ndarray) -> None:
-    highest, expected = _RANGES[name]
+    lowest, highest, expected = _RANGES[name]
     value = value.astype(np.float64) if is_float(value.dtype) else value
-    bad = ~((value >= 0) & (value <= highest))
+    bad = ~((value >= lowest) & (value <= highest))
     if bad.any():
         index = _checks.first_where(bad)
         raise ValueError(f"{_checks.place(name, index)} is {value[index]}; expected {expected}.")
 
 
-def _option(name: str, value: Any, x: Array, check: bool) -> Array | None:
+def read_option(name: str, value: Any, x: Array, check: bool) -> Array | None:
     if value is None:
         return None
     counts = name == "top_k"
     if (type(value) is int or (type(value) is float and not counts)) and (
-        0 <= value <= _RANGES[name][0]
+        _RANGES[name][0] <= value <= _RANGES[name][1]
     ):
         if counts:
             return np.array(min(value, 1 << 30), np.int32)
@@ -104,15 +116,20 @@ def _option(name: str, value: Any, x: Array, check: bool) -> Array | None:
         if check:
             refuse_out_of_range(name, array)
         if counts:
-            return np.clip(array.astype(np.float64), -1, 1 << 30).astype(np.int32)
+            return np.clip(array.astype(np.float64), -2, 1 << 30).astype(np.int32)
+        # One type, so that [1, 0] and [0.7, 0] share a program.
+        with np.errstate(over="ignore"):
+            return array.astype(_checks.at_least_float32(x.dtype), copy=False)
     return array
 
 
-def read_options(x: Array, probs: bool, args: Any, check: bool) -> tuple[Options, Input]:
+def read_options(
+    x: Array, probs: bool, args: Any, check: bool, on_host: bool
+) -> tuple[Options, Input]:
     given = (args.temperature, args.top_k, args.top_p, args.min_p)
     if type(x) in (np.ndarray, Buffer) and _NUMBERS.issuperset(map(type, given)):
-        return _plain_options(x.shape[-1], x.dtype, probs, check, *given)
-    return _read_options(x, probs, check, *given)
+        return _plain_options(x.shape[-1], x.dtype, probs, check, on_host, *given)
+    return _read_options(x, probs, check, on_host, *given)
 
 
 @bounded(256, typed=True)
@@ -121,16 +138,23 @@ def _plain_options(classes: int, dtype: np.dtype, *rest: Any) -> tuple[Options, 
 
 
 def _read_options(
-    x: Array, probs: bool, check: bool, temperature: Any, top_k: Any, top_p: Any, min_p: Any
+    x: Array,
+    probs: bool,
+    check: bool,
+    on_host: bool,
+    temperature: Any,
+    top_k: Any,
+    top_p: Any,
+    min_p: Any,
 ) -> tuple[Options, Input]:
     if temperature is None or (probs and type(temperature) in (int, float) and temperature == 1):
         # Plain weights need no logarithm.
         temperature = None if probs else 1.0
     options = Options(
-        _option("temperature", temperature, x, check),
-        _option("top_k", top_k, x, check),
-        _option("top_p", top_p, x, check),
-        _option("min_p", min_p, x, check),
+        read_option("temperature", temperature, x, check),
+        read_option("top_k", top_k, x, check),
+        read_option("top_p", top_p, x, check),
+        read_option("min_p", min_p, x, check),
     )
     size, all_top_k = _CANDIDATES[0], False
     if isinstance(options.top_k, np.ndarray):
@@ -139,19 +163,19 @@ def _read_options(
         size = next(size for size in _CANDIDATES if largest <= size * 0.8)
         # One value for each row may be 0 in the next call, which must not compile again.
         all_top_k = not wanted.ndim and type(x.shape[-1]) is int and 0 < int(wanted) < x.shape[-1]
-        if not wanted.any():
+        if not wanted.ndim and wanted in (0, -1):
             options = options._replace(top_k=None)
-    return options, Input(probs, size, all_top_k)
+    return options, Input(probs, size, all_top_k, on_host)
 
 
-def refuse_bad_options(options: Options) -> None:
+def refuse_bad_options(options: Any) -> None:
     """For those on a device. The others were checked as they were read."""
     for name, value in zip(options._fields, options, strict=True):
-        if value is not None and type(value) is not np.ndarray:
+        if name in _RANGES and value is not None and type(value) is not np.ndarray:
             refuse_out_of_range(name, fetch(value))
 
 
-def _complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
+def complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
     row = row.astype(np.float64)
     if np.isnan(row).any() or (row == np.inf).any():
         return "holds NaN or +inf; expected finite values. Look for an overflow before this call"
@@ -165,13 +189,9 @@ def _complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
     )
 
 
-def _refuse(x: Array, options: Options, probs: bool, distinct: int | None, row: int) -> None:
-    # Options on a device are read only once a row has failed.
-    refuse_bad_options(options)
-    index = np.unravel_index(row, x.shape[:-1])
-    name = "probs" if probs else "logits"
-    where = f"Row {', '.join(map(str, index))} of {name}" if index else name
-    raise ValueError(f"{where} {_complaint(fetch(x)[index], probs, distinct)}.")
+def row_name(name: str, batch: Sequence[int], row: int) -> tuple[tuple[int, ...], str]:
+    index = tuple(map(int, np.unravel_index(row, batch)))
+    return index, f"Row {', '.join(map(str, index))} of {name}" if index else name
 
 
 def _look_like_probabilities(x: np.ndarray) -> bool:
@@ -192,14 +212,23 @@ def _callers_level() -> int:
     return level
 
 
-def verify(x: Array, options: Options, probs: bool, distinct: int | None, status: Any) -> None:
-    """Names a bad row, and warns of probabilities as logits. `status` is `sample.survey`'s."""
-    bad_row, suspect = status
-    if bad_row >= 0:
-        _refuse(x, options, probs, distinct, bad_row)
-    if suspect and _look_like_probabilities(fetch(x)):
+def warn_of_probabilities(logits: Array) -> None:
+    if _look_like_probabilities(fetch(logits)):
         warnings.warn(
             "These logits look like probabilities: each row lies in [0, 1] and sums to 1. As "
-            "logits they give nearly uniform draws. Pass them as probs=, or pass check=False.",
+            "logits they give nearly uniform draws. Pass them as probs= to categorical, pass "
+            "their logarithm, or pass check=False.",
             stacklevel=_callers_level(),
         )
+
+
+def verify(x: Array, options: Options, probs: bool, distinct: int | None, status: Any) -> None:
+    """Names a bad row, and warns of probabilities as logits. `status` is `sample.survey`'s."""
+    bad_row, suspect, _ = status
+    if bad_row >= 0:
+        # Options on a device are read only once a row has failed.
+        refuse_bad_options(options)
+        index, where = row_name("probs" if probs else "logits", x.shape[:-1], bad_row)
+        raise ValueError(f"{where} {complaint(fetch(x)[index], probs, distinct)}.")
+    if suspect and not probs:
+        warn_of_probabilities(x)

@@ -7,21 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops._kernels import take_often
-from xops._sampling import filters
 from xops._sampling.batching import Control, Options, each_row
 from xops._sampling.blocks import Row, at_least, block_sums, real
-from xops._sampling.filters import Input, Prepared, first_maximum, prepare
-
-
-def _kept(
-    x: Array, options: Options, given: Input, control: Control, strict: bool = False
-) -> tuple[Prepared, Array]:
-    """A row without gradients, and its threshold."""
-    prepared = prepare(*lax.stop_gradient((x, options)), given.probs, strict=strict)
-    threshold = filters.find_threshold(
-        prepared.row, prepared.maxima, prepared.options, given.candidates, control
-    )
-    return prepared, filters.no_threshold(prepared.row) if threshold is None else threshold
+from xops._sampling.filters import dropped_classes, threshold_of
 
 
 def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
@@ -30,9 +18,9 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         return (real(x),)
 
     def one(x: Array, options: Options, control: Control) -> Array:
-        (row, maxima, _, greedy, valid), threshold = _kept(x, options, given, control, strict=True)
-        x, classes = real(x), jnp.arange(row.classes, dtype=jnp.int32)
-        dropped = jnp.where(greedy, classes != first_maximum(row, maxima), x < threshold)
+        prepared, threshold = threshold_of(x, options, given, control, strict=True)
+        (row, _, _, greedy, valid), x = prepared, real(x)
+        dropped = dropped_classes(prepared, threshold)
         # A row with NaN or +inf stays as it is, for the sampler to refuse.
         broken = row.max == jnp.inf
         dropped = (dropped & ~broken) | (x == -jnp.inf)
@@ -41,7 +29,7 @@ def filter_logits(x: Array, *rest: Any) -> tuple[Array]:
         scaled = jnp.where(dropped, 0, x) / jnp.where(greedy | broken, 1, options.temperature)
         return jnp.where(valid, jnp.where(dropped, -jnp.inf, scaled), jnp.nan)
 
-    return (each_row(one, x, Options(*options), given.nothing)[..., : x.shape[-1]],)
+    return (each_row(one, x, Options(*options), given)[..., : x.shape[-1]],)
 
 
 def _at(x: Array, drawn: Array) -> Array:
@@ -58,7 +46,7 @@ def logprobs(x: Array, *rest: Any) -> tuple[Array]:
         return (jnp.full(samples.shape, jnp.nan, jax.eval_shape(real, x).dtype),)
 
     def one(x: Array, options: Options, drawn: Array, control: Control) -> Array:
-        (row, _, _, greedy, _), threshold = _kept(x, options, given, control)
+        (row, _, _, greedy, _), threshold = threshold_of(x, options, given, control)
         good = jnp.all(drawn >= 0)
         # A bad row's NaN must not spread to the gradients of what it shares with other rows.
         x, row_max = jnp.where(good, real(x), 1), jnp.where(good, row.max, 1)
@@ -88,4 +76,4 @@ def logprobs(x: Array, *rest: Any) -> tuple[Array]:
         found = jnp.where(greedy, 0, (_at(x, drawn) - row_max) / temperature - jnp.log(total))
         return jnp.where(good, found, jnp.nan)
 
-    return (each_row(one, x, Options(*options), given.nothing, samples),)
+    return (each_row(one, x, Options(*options), given, samples),)

@@ -3,16 +3,15 @@
 A threshold keeps ties by its nature, and is found without sorting the row.
 """
 
-import functools
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xops._sampling.batching import Control, Options, varying_like
+from xops._kernels import take
+from xops._sampling.batching import LONG_ROW, Control, Input, Options, varying_like
 from xops._sampling.blocks import (
     Row,
     at_least,
@@ -40,49 +39,74 @@ def min_p_threshold(row: Row, min_p: Array | None) -> Array | None:
     return row.max + (jnp.log(min_p) - SLACK) / row.inverse_temperature
 
 
-def _largest_passing(passes: Callable[[Array], Array], like: Array) -> Array:
-    """The largest float that passes, or -inf, found bit by bit. Smaller ones must pass too."""
-    bits = 8 * like.dtype.itemsize
-    word = np.dtype(f"u{like.dtype.itemsize}").type
-    sign = word(1 << (bits - 1))
+def _largest_passing(passes: Callable[[Array], Array], row: Row, digit: int) -> Array:
+    """The largest float that passes, or -inf, found `digit` bits at a time.
+
+    `passes` takes a vector of trials. Whatever is below one that passes must pass too.
+    """
+    dtype = row.max.dtype
+    width = 8 * dtype.itemsize
+    word = np.dtype(f"u{dtype.itemsize}").type
+    sign = word(1 << (width - 1))
+    # The bits below those of a narrow float tell no two of its values apart.
+    spare = jnp.finfo(dtype).nmant - jnp.finfo(row.values.dtype).nmant
 
     def to_float(rank: Array) -> Array:
-        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), like.dtype)
+        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), dtype)
 
-    def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rank, bit = state
-        trial = to_float(rank | bit)
-        return jnp.where(jnp.isfinite(trial) & passes(trial), rank | bit, rank), bit >> 1
+    def refine(turn: Array, rank: Array) -> Array:
+        shift = jnp.maximum(width - digit * (turn + 1), 0).astype(word)
+        ranks = rank + (jnp.arange(1, 1 << digit, dtype=word) << shift)
+        trials = to_float(ranks)
+        return jnp.where(jnp.isfinite(trials) & passes(trials), ranks, rank).max()
 
-    start = (varying_like(passes(like), jnp.asarray(word(0))), jnp.asarray(sign))
-    found = to_float(lax.fori_loop(0, bits, refine, start)[0])
+    start = varying_like(passes(row.max[None])[0], jnp.asarray(word(0)))
+    found = to_float(lax.fori_loop(0, -(-(width - spare) // digit), refine, start))
     # Subnormals compare as 0 on some devices and not on others.
-    found = jnp.where(jnp.abs(found) < 2 * jnp.finfo(like.dtype).tiny, 0, found)
+    found = jnp.where(jnp.abs(found) < 2 * jnp.finfo(dtype).tiny, 0, found)
     return jnp.where(jnp.isfinite(found), found, -jnp.inf)
 
 
+def _totals_from(values: Array, trials: Array, amounts: Array) -> Array:
+    """For each of `trials`, the sum of `amounts` where `values` reach it. A GPU reads them once."""
+    terms = [jnp.where(real(values) >= trial, amounts, 0) for trial in trials]
+    zeros = [jnp.zeros((), amounts.dtype)] * len(terms)
+    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (0,)))
+
+
 def bisect_threshold(row: Row, options: Options, needed: Array, control: Control) -> Array:
-    """The threshold of top-k and top-p by bisection: one pass over the row for each bit."""
+    """The threshold of top-k and top-p by a search: a pass for each bit, or on a GPU for three."""
     threshold, top_k, top_p = no_threshold(row), options.top_k, options.top_p
+    digit = 3 if control.on_gpu else 1
 
-    def by_count(top_k: Array) -> Array:
-        def enough(trial: Array) -> Array:
-            counts = block_sums(row.values, lambda values: at_least(values, trial))
-            return counts.astype(jnp.int32).sum(dtype=jnp.int32) >= top_k
+    def counts(trials: Array) -> Array:
+        if control.on_gpu:
+            return _totals_from(row.values, trials, jnp.int32(1))
+        sums = block_sums(row.values, lambda values: at_least(values, trials[0]))
+        return sums.astype(jnp.int32).sum(dtype=jnp.int32, keepdims=True)
 
-        return _largest_passing(enough, row.max)
+    def masses(trials: Array) -> Array:
+        if control.on_gpu:
+            # Tied to the trials, the weights are not hoisted out of the loop into a second copy.
+            values, _ = lax.optimization_barrier((row.values, trials))
+            return _totals_from(values, trials, row.weigh(values))
+        return row.masses(trials[0]).sum(keepdims=True)
 
-    def by_mass(top_p: Array) -> Array:
-        goal = row.masses(threshold).sum() * top_p * (1 - SLACK)
-        found = _largest_passing(lambda trial: row.masses(trial).sum() >= goal, row.max)
+    def by_count() -> Array:
+        assert top_k is not None
+        return _largest_passing(lambda trials: counts(trials) >= top_k, row, digit)
+
+    def by_mass() -> Array:
+        assert top_p is not None
+        goal = masses(jnp.maximum(threshold, jnp.finfo(threshold.dtype).min)[None])[0]
+        goal *= top_p * (1 - SLACK)
+        found = _largest_passing(lambda trials: masses(trials) >= goal, row, digit)
         return jnp.clip(found, threshold, row.max)
 
     if top_k is not None:
-        threshold = control.when(
-            needed & (top_k > 0), functools.partial(by_count, top_k), threshold
-        )
+        threshold = control.when(needed & (top_k > 0), by_count, threshold)
     if top_p is not None:
-        threshold = control.when(needed & (top_p < 1), functools.partial(by_mass, top_p), threshold)
+        threshold = control.when(needed & (top_p < 1), by_mass, threshold)
     return threshold
 
 
@@ -96,64 +120,64 @@ class Candidates(NamedTuple):
     threshold: Array
     settled: Array
 
-    def masses(self, row: Row, threshold: Array) -> Array:
-        def by_scatter(weights: Array, block_of: Array) -> Array:
-            return jnp.zeros_like(weights, shape=self.blocks.shape).at[block_of].add(weights)
-
-        def by_mask(weights: Array, block_of: Array) -> Array:
-            # A GPU's scatter adds in any order, and a seed would then not always repeat its draw.
-            return jnp.where(
-                block_of == lax.iota(jnp.int32, len(self.blocks))[:, None], weights, 0
-            ).sum(1)
-
+    def masses(self, row: Row, threshold: Array, control: Control) -> Array:
         weights = row.weigh(self.values, threshold)
-        return lax.platform_dependent(weights, self.block_of, cpu=by_scatter, default=by_mask)
+        if not control.on_gpu:
+            return jnp.zeros_like(weights, shape=self.blocks.shape).at[self.block_of].add(weights)
+        # A GPU's scatter adds in any order, and a seed would then not always repeat its draw.
+        places = lax.iota(jnp.int32, len(self.blocks))
+        return jnp.where(self.block_of == places[:, None], weights, 0).sum(1)
 
 
-def top_candidates(row: Row, maxima: Array, options: Options, size: int) -> Candidates:
-    """Top-k, and top-p after it."""
-    top_k, top_p = options.top_k, options.top_p
-    assert top_k is not None
-    blocks, best, block_of = likeliest(row, maxima, size)
-    threshold = best[jnp.clip(top_k, 1, best.shape[0]) - 1]
-    # Ties may go on past the end of the list.
-    complete = (best[-1] < threshold) | (best[-1] == -jnp.inf) | (size >= row.classes)
+def _sums_before(weights: Array, control: Control) -> Array:
+    if not control.on_gpu:
+        return jnp.cumsum(weights) - weights
+    # One launch, where a running sum takes three.
+    places = lax.iota(jnp.int32, len(weights))
+    return jnp.where(places < places[:, None], weights, 0).sum(1)
+
+
+def top_candidates(
+    row: Row, maxima: Array, options: Options, size: int, control: Control, mass: Any = None
+) -> Candidates:
+    """Top-k, and top-p after it. Given the row's `mass`, also a top-p alone that keeps only few."""
+    top_k, top_p = jnp.int32(0) if options.top_k is None else options.top_k, options.top_p
+    blocks, best, block_of = likeliest(row, maxima, size, by_lanes=not control.on_gpu)
+    threshold = jnp.where(top_k > 0, take(best, top_k - 1), -jnp.inf)
+
+    def is_complete(threshold: Array) -> Array:
+        """Ties may go on past the end of the list."""
+        return (best[-1] < threshold) | (best[-1] == -jnp.inf) | (size >= row.classes)
+
+    settled = (top_k > 0) & is_complete(threshold)
     if top_p is not None:
         weights = row.weigh(best, threshold)
-        likelier = jnp.cumsum(weights) - weights
-        kept = (likelier < weights.sum() * top_p * (1 - SLACK)) | (top_p >= 1)
-        threshold = jnp.maximum(threshold, jnp.where(kept, best, best[0]).min())
-    return Candidates(blocks, best, block_of, threshold, (top_k > 0) & complete)
+        total = weights.sum() if mass is None else jnp.where(top_k > 0, weights.sum(), mass)
+        kept = _sums_before(weights, control) < total * top_p * (1 - SLACK)
+        by_top_p = jnp.where(kept, best, best[0]).min()
+        threshold = jnp.where(top_p < 1, jnp.maximum(threshold, by_top_p), threshold)
+        if mass is not None:
+            settled |= (top_k <= 0) & is_complete(threshold)
+    return Candidates(blocks, best, block_of, threshold, settled)
 
 
 def find_threshold(
-    row: Row, maxima: Array, options: Options, size: int, control: Control
+    row: Row, maxima: Array, options: Options, given: Input, control: Control
 ) -> Array | None:
     """The lowest value that all three filters keep. None if there are none."""
     by_min_p = min_p_threshold(row, options.min_p)
     if options.top_k is None and options.top_p is None:
         return by_min_p
-    if options.top_k is None or control.in_lockstep:
+    if control.on_mesh or (options.top_k is None and row.classes < LONG_ROW):
         threshold = bisect_threshold(row, options, jnp.array(True), control)
     else:
-        candidates = top_candidates(row, maxima, options, size)
-        threshold = bisect_threshold(row, options, ~candidates.settled, control)
-        threshold = jnp.where(candidates.settled, candidates.threshold, threshold)
+        mass = None if given.all_top_k or options.top_p is None else row.masses().sum()
+        candidates = top_candidates(row, maxima, options, given.candidates, control, mass)
+        pending, straight = ~candidates.settled, control.without_waits()
+        threshold = control.when(
+            pending, lambda: bisect_threshold(row, options, pending, straight), candidates.threshold
+        )
     return threshold if by_min_p is None else jnp.maximum(threshold, by_min_p)
-
-
-class Input(NamedTuple):
-    """What is fixed about the data when a kernel is compiled."""
-
-    probs: bool
-    candidates: int
-    """The most that `top_k` can be without a search."""
-    all_top_k: bool
-    """Whether top-k is known to be on in every row, which spares a third of the compile."""
-
-    @property
-    def nothing(self) -> float:
-        return 0.0 if self.probs else -math.inf
 
 
 class Prepared(NamedTuple):
@@ -165,7 +189,12 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    x: Array, options: Options, probs: bool, logarithms: bool = False, strict: bool = False
+    x: Array,
+    options: Options,
+    probs: bool,
+    control: Control,
+    logarithms: bool = False,
+    strict: bool = False,
 ) -> Prepared:
     """If `strict`, a row of logits that holds NaN has a maximum of +inf."""
     valid = options.are_valid()
@@ -179,7 +208,12 @@ def prepare(
         valid &= (row_max > 0) & (Row(x, row_max, None).masses().sum() < jnp.inf)
         x = logits_of(real(x), row_max)
     # Top-k reads only the best blocks, and so would miss a NaN in another.
-    maxima = maxima_by_lanes(x) if strict or options.top_k is not None else block_maxima(x)
+    if not strict and options.top_k is None:
+        maxima = block_maxima(x)
+    elif control.on_gpu:
+        maxima = block_maxima(jnp.where(x == x, x, jnp.inf))
+    else:
+        maxima = maxima_by_lanes(x)
     row_max = maxima.max()
     temperature = jnp.ones_like(row_max) if options.temperature is None else options.temperature
     greedy = temperature == 0
@@ -189,6 +223,21 @@ def prepare(
     return Prepared(
         Row(x, row_max, invert_temperature(temperature)), maxima, options, greedy, valid
     )
+
+
+def threshold_of(
+    x: Array, options: Options, given: Input, control: Control, strict: bool = False
+) -> tuple[Prepared, Array]:
+    """A row without gradients, and its threshold."""
+    prepared = prepare(*lax.stop_gradient((x, options)), given.probs, control, strict=strict)
+    threshold = find_threshold(prepared.row, prepared.maxima, prepared.options, given, control)
+    return prepared, no_threshold(prepared.row) if threshold is None else threshold
+
+
+def dropped_classes(prepared: Prepared, threshold: Array) -> Array:
+    row, classes = prepared.row, jnp.arange(prepared.row.classes, dtype=jnp.int32)
+    is_not_first = classes != first_maximum(row, prepared.maxima)
+    return jnp.where(prepared.greedy, is_not_first, real(row.values) < threshold)
 
 
 def first_maximum(row: Row, maxima: Array) -> Array:

@@ -4,6 +4,7 @@
 a loop that XLA cannot fuse: a million draws take 102 ms against 64.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -40,23 +41,52 @@ class Stream(NamedTuple):
     def bits(self, turn: Array | int, places: Array) -> U64:
         return threefry(self.key, U64(jnp.asarray(turn, jnp.uint32), places.astype(jnp.uint32)))
 
-    def exponential(self, turn: Array | int, places: Array) -> Array:
-        """Exact down to 2**-65: a rare class is drawn only on a tiny value."""
+    def uniform(self, turn: Array | int, places: Array) -> Array:
+        """Between 0 and 1, and exact down to 2**-65: a rare event comes only on a tiny value."""
         high, low = (word.astype(jnp.float32) for word in self.bits(turn, places))
-        uniform = (high + (low + 0.5) / WORD) / WORD
-        return -jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24))
+        return jnp.minimum((high + (low + 0.5) / WORD) / WORD, 1 - 2.0**-24)
+
+    def exponential(self, turn: Array | int, places: Array) -> Array:
+        return -jnp.log1p(-self.uniform(turn, places))
 
 
-def open_stream(seed: U64, step: U64, row: Array) -> Stream:
-    key = threefry(seed, U64(step.high ^ _DOMAIN, step.low))
-    return Stream(U64(key.high, key.low + row))
+class Seeds(NamedTuple):
+    seed: Array
+    """One, or one for each row. Beside a `fresh` key, a third word marks the rows that take it."""
+    step: Array
+    fresh: Array | None
+    first_row: Array | None
+    """Where these rows begin in the caller's batch."""
 
 
-def as_u64(x: Array, in_words: bool) -> U64:
-    """Integers, or the 32-bit words of a key on the last axis."""
+class SeedForm(NamedTuple):
+    """Which of the two come as 32-bit words on their last axis, and not as integers."""
+
+    seed_in_words: bool
+    step_in_words: bool
+
+
+def _as_u64(x: Array, in_words: bool) -> U64:
     if not in_words:
         return u64.from_integer(x)
     x = x.astype(jnp.uint32)
     if x.shape[-1] == 4:
         x = x[..., :2] ^ (x[..., 2:] * 3)
     return U64(x[..., 0], x[..., 1])
+
+
+def open_streams(seeds: Seeds, form: SeedForm, batch: tuple[int, ...]) -> Stream:
+    """One seed gives each row a stream by its place. A row's own seed knows nothing of that.
+
+    A word that all rows share stays a scalar.
+    """
+    seed, step = _as_u64(seeds.seed, form.seed_in_words), _as_u64(seeds.step, form.step_in_words)
+    is_shared = jnp.array(not seed.low.ndim)
+    if seeds.fresh is not None:
+        is_shared, fresh = seeds.seed[..., 2] > 0, _as_u64(seeds.fresh, True)
+        seed = U64(*(jnp.where(is_shared, a, b) for a, b in zip(fresh, seed, strict=True)))
+    places = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
+    places = places if seeds.first_row is None else places + seeds.first_row
+    key = threefry(seed, U64(step.high ^ _DOMAIN, step.low))
+    low = key.low + jnp.where(is_shared, places, np.uint32(0))
+    return Stream(U64(jnp.broadcast_to(key.high, batch if key.high.ndim else ()), low))

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from interop._extend import (
     Array,
     Call,
@@ -19,7 +17,7 @@ from interop._extend import (
     publish,
 )
 from xops import _checks
-from xops._slicing import bounds, kernels, memory, views
+from xops._slicing import bounds, kernels, memory, standard, views
 
 _MOST_AXES = 32
 
@@ -126,15 +124,6 @@ def _abstract_eval(args: AsStridedArgs) -> list[Spec]:
     return [Spec(_read(x.shape, args.shape, args.strides, args.offset)[0], x.dtype)]
 
 
-def _runtime_assert(args: AsStridedArgs, results: Any) -> tuple[Any, str] | None:
-    shape, strides, offset = _read(args.x.shape, args.shape, args.strides, args.offset)
-    if type(args.x.size) is int or 0 in shape:
-        return None
-    return jnp.asarray(args.x.size) > offset + extent(shape, strides)[
-        1
-    ], "as_strided reaches outside x."
-
-
 AS_STRIDED = publish(
     Op(
         "as_strided",
@@ -144,6 +133,6 @@ AS_STRIDED = publish(
         ("x",),
         linear=True,
         eager=_eager,
-        runtime_assert=_runtime_assert,
+        decomposition=standard.as_strided,
     )
 )

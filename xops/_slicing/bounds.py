@@ -94,17 +94,33 @@ def sliced_shape(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[Any, .
     return tuple(sizes)
 
 
+def from_span(start: int, size: int, stride: int) -> Bounds:
+    """Bounds that need no clamping, which every framework reads alike."""
+    end = start + (size - 1) * stride + (1 if stride > 0 else -1)
+    return start, None if stride < 0 and end < 0 else end, stride
+
+
+def in_range(dim: int, bounds: Bounds) -> Bounds:
+    return from_span(*span(dim, bounds))
+
+
+def covered(start: int | None, end: int | None) -> tuple[int | None, int | None]:
+    """The elements from `start` back to `end`, as bounds for a stride of 1 on an axis of any size.
+
+    Runtimes clamp these as Python does, which they do not for a negative stride.
+    """
+    if end == -1:
+        return 0, 0
+    return None if end is None else end + 1, None if start in (None, -1) else start + 1
+
+
 def as_index(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[slice, ...]:
-    """An index that every framework reads alike."""
     index = [slice(None)] * (max(found) + 1 if found else 0)
     for axis, bounds in found.items():
-        if type(shape[axis]) is not int:
-            # A graph leaves this size open, and so must clamp the bounds anew at each run.
-            index[axis] = slice(*bounds)
-            continue
-        start, size, stride = span(shape[axis], bounds)
-        end = start + (size - 1) * stride + (1 if stride > 0 else -1)
-        index[axis] = slice(start, None if stride < 0 and end < 0 else end, stride)
+        # A graph may leave the size open, and so must clamp the bounds anew at each run.
+        index[axis] = slice(
+            *(in_range(shape[axis], bounds) if type(shape[axis]) is int else bounds)
+        )
     return tuple(index)
 
 

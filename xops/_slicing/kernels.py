@@ -45,7 +45,7 @@ def open_slice(x: Array, bounds: tuple[tuple[int, tuple[Any, Any, Any]], ...]) -
     return (exactly(move, (x,)),)
 
 
-def _fill_value(dtype: np.dtype) -> Any:
+def fill_value(dtype: np.dtype) -> Any:
     """What JAX's `mode="fill"` gives."""
     if dtype.kind in "iu":
         return jnp.iinfo(dtype).min if dtype.kind == "i" else jnp.iinfo(dtype).max
@@ -77,7 +77,7 @@ def select(x: Array, index: Int[Array, ""], axis: int, checked: bool) -> tuple[A
 
     if checked:
         return (exactly(entry, (x,), index),)
-    fill = jnp.asarray(np.array(_fill_value(x.dtype), x.dtype))
+    fill = jnp.asarray(np.array(fill_value(x.dtype), x.dtype))
     return (exactly(entry_or_fill, (x, fill), *in_range(index, x.shape[axis])),)
 
 

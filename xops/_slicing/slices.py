@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
-from xops._slicing import bounds, cpu, kernels, memory, views
-from xops.export._standard_ops import decomposition
+from xops._slicing import bounds, cpu, kernels, memory, standard, views
 
 _ALL = slice(None)
 
@@ -148,12 +147,6 @@ def _select_specs(args: SelectArgs) -> list[Spec]:
     return [Spec((*x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)]
 
 
-def _assert_index(args: SelectArgs, results: Any) -> tuple[Any, str]:
-    x, axis, index = _read_select(*args)
-    inside = True if type(index) is int else kernels.in_range(index, x.shape[axis])[1]
-    return inside, "select's index is out of range."
-
-
 def _slice_on_rows(args: SliceArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
     return None if 0 in _bounds(args.x, args) else (STRIDED_SLICE, args)
 
@@ -173,7 +166,7 @@ STRIDED_SLICE: Op = publish(
         eager=_eager_slice,
         cpu=lambda args: cpu.copy_part(_slice_of, *args),
         on_rows=_slice_on_rows,
-        decomposition=decomposition("strided_slice"),
+        decomposition=standard.strided_slice,
     )
 )
 SELECT: Op = publish(
@@ -187,7 +180,6 @@ SELECT: Op = publish(
         eager=_eager_select,
         cpu=lambda args: cpu.copy_part(_entry_of, *args),
         on_rows=_select_on_rows,
-        runtime_assert=_assert_index,
-        decomposition=decomposition("select"),
+        decomposition=standard.select,
     )
 )

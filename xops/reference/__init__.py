@@ -3,10 +3,12 @@
 Draws follow the same distribution as xops's, but not the same random stream.
 """
 
+from xops.reference._decoding import adjust_logits, next_token, verify_draft
 from xops.reference._durations import (
     alignment,
     expand,
     gaussian_expand,
+    monotonic_durations,
     pool_by_duration,
     scale_durations,
 )
@@ -14,14 +16,18 @@ from xops.reference._sampling import categorical, filter_logits
 from xops.reference._slicing import as_strided, select, strided_slice
 
 __all__ = [
+    "adjust_logits",
     "alignment",
     "as_strided",
     "categorical",
     "expand",
     "filter_logits",
     "gaussian_expand",
+    "monotonic_durations",
+    "next_token",
     "pool_by_duration",
     "scale_durations",
     "select",
     "strided_slice",
+    "verify_draft",
 ]

@@ -142,8 +142,9 @@ def gaussian_expand(
     max_len: int | None = None,
     axis: int | None = None,
     mask: ArrayLike | None = None,
+    return_lengths: bool = False,
     check: bool = True,
-) -> np.ndarray:
+) -> Any:
     given = np.asarray(durations)
     if mask is not None:
         given = np.where(mask, given, np.zeros((), given.dtype))
@@ -160,4 +161,57 @@ def gaussian_expand(
             energy = -delta * (frame - centres) ** 2
             weights = np.exp(energy - energy.max())
             frames[row][frame] = np.tensordot(weights / weights.sum(), tokens, 1)
-    return np.moveaxis(frames, batch, axis).astype(x.dtype, order="C")
+    frames = np.moveaxis(frames, batch, axis).astype(x.dtype, order="C")
+    lengths = np.asarray(np.minimum(np.ceil(totals.astype(np.float64)), length), np.int64)
+    return (frames, lengths) if return_lengths else frames
+
+
+def _best_path(scores: np.ndarray) -> np.ndarray:
+    """The durations for one row's real frames and tokens."""
+    frames, tokens = scores.shape
+    if not (scores < np.inf).all():
+        raise ValueError("holds NaN or +inf")
+    # best[f, t + 1] is the highest sum of a path that has token t at frame f - 1.
+    best = np.full((frames + 1, tokens + 1), -np.inf, scores.dtype)
+    best[0, 0] = 0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for frame in range(frames):
+            best[frame + 1, 1:] = np.maximum(best[frame, 1:], best[frame, :-1]) + scores[frame]
+    if not (best < np.inf).all():
+        raise ValueError("has sums that overflow")
+    if best[-1, -1] == -np.inf:
+        raise ValueError("allows no path")
+    durations, token = np.zeros(tokens, np.int64), tokens - 1
+    for frame in reversed(range(frames)):
+        durations[token] += 1
+        if best[frame, token] > best[frame, token + 1]:
+            token -= 1
+    return durations
+
+
+def monotonic_durations(
+    scores: ArrayLike,
+    *,
+    token_lengths: ArrayLike | None = None,
+    frame_lengths: ArrayLike | None = None,
+    check: bool = True,
+) -> np.ndarray:
+    x = np.asarray(scores)
+    x = x.astype(np.float64 if x.dtype.name == "float64" else np.float32)
+    *batch, length, width = x.shape
+    all_tokens = np.broadcast_to(width if token_lengths is None else token_lengths, batch)
+    all_frames = np.broadcast_to(length if frame_lengths is None else frame_lengths, batch)
+    durations = np.zeros((*batch, width), np.int64)
+    for row in np.ndindex(*batch):
+        tokens, frames = float(all_tokens[row]), float(all_frames[row])
+        try:
+            if not (0 <= tokens <= width and 0 <= frames <= length) or tokens % 1 or frames % 1:
+                raise ValueError("has a length that is not a whole number within its shape")
+            if frames < tokens:
+                raise ValueError("has fewer frames than tokens")
+            if width:
+                durations[row][: int(tokens)] = _best_path(x[row][: int(frames), : int(tokens)])
+        except ValueError as problem:
+            if check:
+                raise ValueError(f"Row {', '.join(map(str, row))} of scores {problem}.") from None
+    return durations

@@ -1,5 +1,6 @@
 """Filtering by a full sort, and drawing from a running sum, in float64."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ _SLACK = 5e-7
 
 
 def _filter_row(x: np.ndarray, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> np.ndarray:
-    if not (0 <= temperature < np.inf and top_k >= 0 and 0 <= top_p <= 1 and 0 <= min_p <= 1):
-        raise ValueError("temperature and top_k must be 0 or more; top_p and min_p from 0 to 1.")
+    if not (0 <= temperature < np.inf and top_k >= -1 and 0 <= top_p <= 1 and 0 <= min_p <= 1):
+        raise ValueError("temperature must be 0 or more, top_k -1 or more, and shares 0 to 1.")
     if not x.size or not np.isfinite(x.max()):
         return x
     if temperature == 0:
@@ -28,7 +29,7 @@ def _filter_row(x: np.ndarray, temperature: Any, top_k: Any, top_p: Any, min_p: 
     return np.where(np.exp(x - x.max()) >= min_p * (1 - _SLACK), x, -np.inf)
 
 
-def _filtered(x: np.ndarray, *options: Any) -> np.ndarray:
+def filtered(x: np.ndarray, *options: Any) -> np.ndarray:
     batch = x.shape[:-1]
     columns = [
         np.broadcast_to(off if value is None else value, batch)
@@ -40,7 +41,7 @@ def _filtered(x: np.ndarray, *options: Any) -> np.ndarray:
     return result
 
 
-def _result_type(x: np.ndarray) -> type:
+def result_type(x: np.ndarray) -> type:
     return np.float64 if x.dtype.name == "float64" else np.float32
 
 
@@ -53,7 +54,7 @@ def filter_logits(
     min_p: Any = None,
 ) -> np.ndarray:
     x = np.asarray(logits)
-    return _filtered(x, temperature, top_k, top_p, min_p).astype(_result_type(x))
+    return filtered(x, temperature, top_k, top_p, min_p).astype(result_type(x))
 
 
 def _draw_row(logp: np.ndarray, count: int, replace: bool, method: str, rng: Any) -> np.ndarray:
@@ -65,13 +66,28 @@ def _draw_row(logp: np.ndarray, count: int, replace: bool, method: str, rng: Any
     return np.searchsorted(ends, positions * ends[-1], side="right")
 
 
-def _seeds(seed: Any, key: Any) -> np.ndarray:
-    if key is None:
-        return np.array(np.random.randint(2**63) if seed is None else seed, object)  # noqa: NPY002
-    if seed is not None:
-        raise TypeError("Both seed and key were given; expected one at most.")
-    words = np.asarray(jax.random.key_data(key)).astype(object)
-    return np.array(words[..., 0] * 2**32 + words[..., 1], object)
+def _entropy(seed: Any) -> int:
+    if isinstance(seed, np.random.Generator):
+        return int(seed.integers(2**63))
+    return np.random.randint(2**63) if seed is None else int(seed) % 2**64  # noqa: NPY002
+
+
+def generators(
+    seed: Any, key: Any, step: Any, batch: tuple[int, ...], purpose: int = 0
+) -> Iterator[tuple[tuple[int, ...], np.random.Generator]]:
+    """Each row's index and generator."""
+    if key is not None:
+        if seed is not None:
+            raise TypeError("Both seed and key were given; expected one at most.")
+        words = np.asarray(jax.random.key_data(key)).astype(object)
+        seed = words[..., 0] * 2**32 + words[..., 1]
+    seeds, steps = np.array(seed, object), np.broadcast_to(np.array(step, object), batch)
+    shared = None if seeds.ndim else _entropy(seeds[()])
+    for place, row in enumerate(np.ndindex(batch)):
+        # One seed gives each place in the batch a stream. A row's own seed ignores its place.
+        entropy = _entropy(np.broadcast_to(seeds, batch)[row]) if shared is None else shared
+        stream = 0 if shared is None else place
+        yield row, np.random.default_rng([entropy, int(steps[row]) % 2**64, stream, purpose])
 
 
 def categorical(
@@ -100,23 +116,20 @@ def categorical(
     given = np.asarray(probs if logits is None else logits)
     with np.errstate(divide="ignore", invalid="ignore"):
         x = np.log(given.astype(np.float64)) if logits is None else given
-    x = _filtered(x, temperature, top_k, top_p, min_p)
+    x = filtered(x, temperature, top_k, top_p, min_p)
 
     batch, count = x.shape[:-1], 1 if num_samples is None else num_samples
-    seeds, steps = _seeds(seed, key), np.broadcast_to(np.array(step, object), batch)
     samples, logprobs = np.full((*batch, count), -1), np.full((*batch, count), np.nan)
-    for place, row in enumerate(np.ndindex(batch)):
+    for row, rng in generators(seed, key, step, batch):
         enough = (x[row] > -np.inf).sum() >= (1 if replace else count)
         if not (enough and (x[row] < np.inf).all()):
             if check:
                 raise ValueError(f"Row {row} has NaN, +inf, a negative weight or too little mass.")
             continue
-        entropy = (seeds[row], steps[row], 0) if seeds.ndim else (seeds[()], steps[row], place)
-        rng = np.random.default_rng([int(number) % 2**64 for number in entropy])
         logp = x[row] - x[row].max()
         logp -= np.log(np.exp(logp).sum())
         samples[row] = _draw_row(logp, count, replace, method, rng)
         logprobs[row] = logp[samples[row]]
     shape = batch if num_samples is None else (*batch, count)
-    samples, logprobs = samples.reshape(shape), logprobs.reshape(shape).astype(_result_type(given))
+    samples, logprobs = samples.reshape(shape), logprobs.reshape(shape).astype(result_type(given))
     return (samples, logprobs) if return_logprobs else samples

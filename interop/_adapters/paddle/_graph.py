@@ -1,19 +1,25 @@
-"""Any op as a Python operator of a static Paddle graph, for `to_static(full_graph=True)`."""
+"""An op in a static Paddle graph: its standard form, or else a Python operator."""
 
+import contextlib
+import functools
 import itertools
+import os
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
+from interop._adapters.paddle import _standard
 from interop._adapters.paddle._tensors import NAME, PADDLE_DTYPE, is_symbolic, spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._dispatch import run
 from interop._frameworks import adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
+from interop._standard import decompose, no_standard_form
 from interop._template import Template, describe_arguments
 
 # Paddle tells operators apart by a hash of their constants, in which -1 and -2 collide.
@@ -21,7 +27,20 @@ _serial = itertools.count()
 _one_at_a_time = threading.RLock()
 
 
+@functools.cache
+def _make_first_predictor() -> None:
+    """Paddle 3.3 aborts in a process's first `create_predictor` if any Python operator exists.
+
+    That step comes before the model is read, so a predictor of no model gets it over with.
+    """
+    config = paddle.inference.Config()
+    config.set_prog_file(os.devnull)
+    with contextlib.suppress(Exception):
+        paddle.inference.create_predictor(config)
+
+
 def _operator(op: Op, args: Sequence[Any]) -> list[Any]:
+    _make_first_predictor()
     template = Template(args, is_symbolic)
     results = op.result_specs(describe_arguments(args, is_symbolic))
     metas = [
@@ -56,9 +75,24 @@ def _without_gradients(values: list[Any]) -> list[Any]:
     return values
 
 
+def _is_saving() -> bool:
+    """Paddle sets no flag for this, and its own complaint comes later and is "Unknown Attr"."""
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("paddle.jit.api", "save")
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     # Parameters and captured tensors enter the graph through an operator of Paddle's own.
     args = [paddle.assign(arg) if isinstance(arg, paddle.Tensor) else arg for arg in args]
+    # Any graph may be saved later on, without being traced again.
+    if op.decomposition is not None:
+        # Mixed precision would round the durations.
+        with paddle.amp.auto_cast(enable=False):
+            return decompose(_standard.Ops(), op, args)
+    if _is_saving():
+        raise NotImplementedError(no_standard_form(op, "Paddle"))
     wanted = [
         i
         for i in op.differentiable(args)

@@ -37,7 +37,6 @@ PADDLE_DTYPE = {
 }
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in PADDLE_DTYPE.items()}
 _FLOAT8 = {dtype for dtype in EXTENDED if dtype.itemsize == 1}
-_DLPACK_CPU = (1, 0)
 _CPU = paddle.CPUPlace()
 _DETERMINISTIC = "FLAGS_cudnn_deterministic"
 
@@ -135,12 +134,12 @@ class _Producer:
         synchronize(self._x)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU if self._x.place.is_cpu_place() else self._x.__dlpack_device__()
+        return _dlpack.HOST if self._x.place.is_cpu_place() else self._x.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._x.place.is_cpu_place():
             return self._x.__dlpack__(**{**options, "stream": None})
-        # The export waits for the current card's stream, whichever card holds the tensor.
+        # The export waits for the current GPU's stream, whichever GPU holds the tensor.
         with paddle.device.device_guard(f"gpu:{self._x.place.gpu_device_id()}"):
             return self._x.__dlpack__(**options)
 
@@ -160,20 +159,22 @@ def compact(x: Any) -> Any:
 def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
     if dtype not in PADDLE_DTYPE:
         raise unsupported_dtype(dtype, "Paddle")
-    place = _CPU if device == "cpu" else paddle.CUDAPlace(card_of(device))
+    place = _CPU if device == "cpu" else paddle.CUDAPlace(gpu_number(device))
     x = paddle.empty(list(shape), PADDLE_DTYPE[dtype], device=place)
     return x, 0 if 0 in shape else x.data_ptr()
 
 
 def leading(x: Any, shape: Shape) -> Any:
+    if 0 in shape:  # Paddle refuses a view of no elements.
+        return empty(shape, _dtype(x), device(x))[0]
     return x[: math.prod(shape)].view(list(shape))
 
 
 def gpu_memory(device: str) -> int | None:
-    return paddle.device.cuda.get_device_properties(card_of(device)).total_memory
+    return paddle.device.cuda.get_device_properties(gpu_number(device)).total_memory
 
 
-def card_of(device: str) -> int:
+def gpu_number(device: str) -> int:
     if not device.startswith("cuda:"):
         raise ValueError(
             f"The tensor is on {device}; expected the CPU or CUDA. Move it with .cpu() first."
@@ -198,10 +199,10 @@ def adopt(producer: Any) -> Any:
     """Paddle keeps one deleter for each address, so a second import would leak the first."""
     if not hasattr(producer, "__dlpack__"):
         return paddle.from_dlpack(producer)
-    kind, card = producer.__dlpack_device__()
+    kind, gpu = producer.__dlpack_device__()
     stream = None
     if kind == _dlpack.CUDA:
-        stream = paddle.device.current_stream(paddle.CUDAPlace(card)).stream_base.raw_stream or 1
+        stream = paddle.device.current_stream(paddle.CUDAPlace(gpu)).stream_base.raw_stream or 1
     capsule = producer.__dlpack__(stream=stream)
     fields = _dlpack.header(capsule)
     address, form = fields.data, (fields.code, fields.bits, fields.shape[: fields.ndim])
@@ -227,7 +228,7 @@ def layout(x: Any) -> tuple[int, Sequence[int]]:
 def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
     result = x.detach()
     if to != device(x):
-        result = result.cpu() if to == "cpu" else result.cuda(int(to.removeprefix("cuda:")))
+        result = result.cpu() if to == "cpu" else result.cuda(gpu_number(to))
     elif copy and dtype == _dtype(x):
         result = result.clone()
     return result if dtype == _dtype(x) else result.astype(PADDLE_DTYPE[dtype])
@@ -244,8 +245,8 @@ def gpu_count() -> int:
 
 
 def current_gpu() -> int:
-    kind, _, card = paddle.device.get_device().partition(":")
-    return int(card) if kind == "gpu" else 0
+    kind, _, gpu = paddle.device.get_device().partition(":")
+    return int(gpu) if kind == "gpu" else 0
 
 
 def synchronize(x: Any) -> None:
@@ -256,6 +257,10 @@ def synchronize(x: Any) -> None:
 def draw_key(like: Any) -> Any:
     # Paddle's bounds are 32-bit.
     return paddle.randint(-(1 << 31), (1 << 31) - 1, [2], "int64")
+
+
+def key_from(generator: object) -> Any:
+    return None
 
 
 def _no_views(x: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Any op inside a TensorFlow graph: as StableHLO where its sizes allow, and else as Python."""
+"""An op with no standard form in a graph: as StableHLO where its sizes allow, or else as Python."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from interop._frameworks import adapter_named
 from interop._jit import trace
 from interop._memory import is_inexact
 from interop._op import Op, Spec
+from interop._standard import no_standard_form
 from interop._template import Template, describe_arguments
 
 
@@ -93,6 +94,10 @@ def _in_python(op: Op, template: Template, specs: Sequence[Spec]) -> Sequence[An
     def compute(*tensors: Any) -> Sequence[Any]:
         return run(adapter_named(NAME), op, template.fill(tensors))
 
+    graph = tf.compat.v1.get_default_graph()
+    if graph.building_function:
+        remedy = " Or fix its sizes in the input signature."
+        graph.mark_as_unsaveable(no_standard_form(op, "TensorFlow") + remedy)
     return tf.py_function(compute, template.tensors, [TF_DTYPE[s.dtype] for s in specs])
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from interop._adapters.tensorflow import _graph
+from interop._adapters.tensorflow import _graph, _standard
 from interop._adapters.tensorflow._tensors import NAME, dense, owns, spec
 from interop._derivatives import VJP, vjp_arguments
 from interop._dispatch import run
 from interop._frameworks import PLAIN, adapter_named
 from interop._memory import is_inexact
 from interop._op import Op
+from interop._standard import decompose
 from interop._trees import map_leaves, snapshot
 
 try:
@@ -61,6 +62,9 @@ def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     # Reading a variable here, and not inside custom_gradient, is what a tape records.
     args = [dense(arg) if type(arg) not in PLAIN and owns(type(arg)) else arg for arg in args]
     if is_recorded(None):
+        # Any graph may be saved or converted later on, without being traced again.
+        if op.decomposition is not None and not tf.executing_eagerly():
+            return decompose(_standard.Ops(), op, args)
         wanted = [
             i
             for i in op.differentiable(args)

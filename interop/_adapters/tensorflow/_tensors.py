@@ -71,32 +71,32 @@ def _eager(x: Any) -> Any:
 
 
 @functools.cache
-def _cards() -> list[int]:
+def _gpus() -> list[int]:
     """CUDA's number for each of TensorFlow's GPUs, which counts only those that are visible."""
     # Listing them fixes the choice for good.
     tf.config.list_logical_devices()
     return [
-        int(card.name.rpartition(":")[2])
-        for card in tf.config.get_visible_devices("GPU")
-        for _ in tf.config.get_logical_device_configuration(card) or [card]
+        int(gpu.name.rpartition(":")[2])
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
     ]
 
 
-def _own_number(card: int) -> int:
-    if card not in _cards():
+def _own_number(gpu: int) -> int:
+    if gpu not in _gpus():
         raise ValueError(
-            f"TensorFlow cannot use cuda:{card}; expected one that it sees: {_cards()}. "
+            f"TensorFlow cannot use cuda:{gpu}; expected one that it sees: {_gpus()}. "
             "See tf.config.set_visible_devices."
         )
-    return _cards().index(card)
+    return _gpus().index(gpu)
 
 
 def device(x: Any) -> str:
     # `.device` may name a GPU for an int32 tensor that lies in host memory.
-    kind, _, card = _eager(x).backing_device.rpartition("device:")[2].partition(":")
+    kind, _, gpu = _eager(x).backing_device.rpartition("device:")[2].partition(":")
     if kind == "GPU":
-        return f"cuda:{_cards()[int(card)]}"
-    return "cpu" if kind == "CPU" else f"{kind.lower()}:{card}"
+        return f"cuda:{_gpus()[int(gpu)]}"
+    return "cpu" if kind == "CPU" else f"{kind.lower()}:{gpu}"
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -126,13 +126,13 @@ class _Producer:
         self._x = x
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        kind, _, card = device(self._x).partition(":")
-        return (_dlpack.CPU, 0) if kind == "cpu" else (_dlpack.CUDA, int(card))
+        kind, _, gpu = device(self._x).partition(":")
+        return _dlpack.HOST if kind == "cpu" else (_dlpack.CUDA, int(gpu))
 
     def __dlpack__(self, **options: Any) -> Any:
         synchronize(self._x)
         capsule = tf.experimental.dlpack.to_dlpack(self._x)
-        # TensorFlow writes its own number for the card.
+        # TensorFlow writes its own number for the GPU.
         _dlpack.header(capsule).device[1] = self.__dlpack_device__()[1]
         return capsule
 
@@ -253,16 +253,16 @@ def describe(value: object) -> str | None:
     if not isinstance(value, tf.DeviceSpec):
         return None
     number = value.device_index or 0
-    is_card = value.device_type == "GPU" and number < len(_cards())
-    return f"cuda:{_cards()[number]}" if is_card else value.to_string()
+    is_gpu = value.device_type == "GPU" and number < len(_gpus())
+    return f"cuda:{_gpus()[number]}" if is_gpu else value.to_string()
 
 
 def gpu_count() -> int:
-    return 1 + max(_cards(), default=-1)
+    return 1 + max(_gpus(), default=-1)
 
 
 def current_gpu() -> int:
-    return _cards()[0]
+    return _gpus()[0]
 
 
 def synchronize(x: Any) -> None:
@@ -272,6 +272,12 @@ def synchronize(x: Any) -> None:
 
 def draw_key(like: Any) -> Any:
     return tf.random.uniform([2], 0, 1 << 32, tf.int64)
+
+
+def key_from(generator: Any) -> Any:
+    if not isinstance(generator, tf.random.Generator):
+        return None
+    return generator.uniform([2], 0, 1 << 32, tf.int64)
 
 
 def slice_view(x: Any, index: tuple[int | slice, ...]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from interop._adapters.torch import _autograd, _distributed, _graph
+from interop._adapters.torch import _autograd, _distributed, _graph, _standard
 from interop._adapters.torch._tensors import PLAIN_TYPES, is_distributed
 from interop._frameworks import PLAIN
 from interop._op import Op
@@ -23,12 +23,7 @@ def is_recorded(x: torch.Tensor) -> bool:
 def in_current_mode(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
     captured = _graph.is_capturing()
     if captured and torch.onnx.is_in_onnx_export():
-        if op.decomposition is None:
-            raise NotImplementedError(
-                f"{op.name} has no form in standard ONNX operators. Keep it outside the exported "
-                "module."
-            )
-        return op.decomposition(op.arguments(*args))
+        return _standard.for_onnx(op, args)
     # A bare custom op would give zeros under forward-mode differentiation.
     if _in_transform() or forward_ad._current_level >= 0:
         return _autograd.record(_autograd.Transformed, op, args)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from interop import _dlpack
 from interop._memory import (
     ALIGNMENT,
     DTYPES,
@@ -26,7 +27,6 @@ TORCH_DTYPE = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _NUMPY_DTYPE = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _BITS = {1: torch.uint8, 2: torch.int16}
-_DLPACK_CPU = (1, 0)
 
 
 def owns(cls: type) -> bool:
@@ -130,7 +130,7 @@ def from_host(array: np.ndarray) -> torch.Tensor:
 
 
 class _Producer:
-    """Exports pinned memory as the CPU's, and a card's memory whichever card is current."""
+    """Exports pinned memory as the CPU's, and a GPU's memory whichever GPU is current."""
 
     def __init__(self, x: torch.Tensor) -> None:
         self._x = x
@@ -139,7 +139,7 @@ class _Producer:
         synchronize(self._x)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU if self._x.is_cpu else self._x.__dlpack_device__()
+        return _dlpack.HOST if self._x.is_cpu else self._x.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
         if not self._x.is_cuda:

@@ -1,0 +1,76 @@
+"""JAX's devices: their names, and the ways into and out of their memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from interop import _dlpack, _private_jax, _runtime
+from interop._memory import ALIGNMENT, CUDA_ALIGNMENT
+
+
+def name_of(device: Any) -> str:
+    if device.platform == "cpu":
+        return "cpu"
+    return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}"
+
+
+@functools.lru_cache(64)
+def _one_device(sharding: Any) -> str | None:
+    on_mesh = isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.axis_names
+    return None if on_mesh or sharding.num_devices > 1 else name_of(*sharding.device_set)
+
+
+def device_name(array: jax.Array) -> str | None:
+    """None for an array on a mesh."""
+    return _one_device(array.sharding)
+
+
+def gpu_named(name: str) -> Any:
+    """The JAX device for "cuda:N"."""
+    gpu = int(name.removeprefix("cuda:"))
+    _runtime.start(gpu)
+    try:
+        gpus = jax.local_devices(backend="cuda")
+    except RuntimeError as error:
+        raise ValueError(
+            f"The tensor is on cuda:{gpu}, but this JAX has no CUDA backend. Install xops with "
+            "the extra for your driver, '.[cuda12]' or '.[cuda13]', or move the tensor to the CPU."
+        ) from error
+    for device in gpus:
+        if device.local_hardware_id == gpu:
+            return device
+    raise ValueError(
+        f"The tensor is on cuda:{gpu}, but JAX was started on {', '.join(map(name_of, gpus))} "
+        "alone. Keep each rank to its own GPU, or call jax.devices() before xops."
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Place:
+    """A JAX device, and the ways into and out of it."""
+
+    device: Any
+    dlpack: tuple[int, int]
+    """DLPack's device type and number."""
+    alignment: int
+    stream: int | None
+    """This and the next two are `_private_jax.DlpackCalls`."""
+    adopt: Callable[[Any], jax.Array]
+    export: Callable[[jax.Array, int | None], Any]
+
+
+@functools.cache
+def place_of(device: Any) -> Place:
+    """For a JAX device, or for the name of another framework's."""
+    if device == "cpu":
+        _runtime.start()
+        device = _private_jax.dlpack_cpu()
+    elif isinstance(device, str):
+        device = gpu_named(device)
+    on_gpu = device.platform != "cpu"
+    dlpack = (_dlpack.CUDA if on_gpu else _dlpack.CPU, device.local_hardware_id)
+    alignment = CUDA_ALIGNMENT if on_gpu else ALIGNMENT
+    return Place(device, dlpack, alignment, *_private_jax.dlpack_calls(device, dlpack))

@@ -1,0 +1,1 @@
+"""The duration ops in standard operators, for saved and exported graphs."""

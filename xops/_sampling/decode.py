@@ -1,0 +1,260 @@
+"""`adjust_logits` and `next_token`, and their plans."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from interop._extend import Array, Call, Spec, Tensor, apply, entry_point, fetch
+from xops import _checks
+from xops._results import NextToken
+from xops._sampling import checks, decode_checks, penalties, seeds, step
+from xops._sampling.api import logits_spec
+from xops._sampling.batching import Options
+from xops._sampling.buckets import Batch
+from xops._sampling.ops import AS_GRAPH, row_op
+from xops._sampling.penalties import Adjustments
+
+_ADJUSTING = ("bias", "repetition_penalty", "frequency_penalty", "presence_penalty")
+
+
+class AdjustArgs(NamedTuple):
+    logits: Array
+    prompt: Any
+    generated: Any
+    repetition_penalty: Any
+    frequency_penalty: Any
+    presence_penalty: Any
+    bias: Any
+    bias_ids: Any
+    bias_values: Any
+    bitmask: Any
+    check: bool
+
+
+class StepArgs(NamedTuple):
+    logits: Array
+    prompt: Any
+    generated: Any
+    repetition_penalty: Any
+    frequency_penalty: Any
+    presence_penalty: Any
+    bias: Any
+    bias_ids: Any
+    bias_values: Any
+    bitmask: Any
+    check: bool
+    seed: Any
+    key: Any
+    step: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+    top_logprobs: Any
+    logprobs: str | None
+    first_row: Any = None
+
+
+@entry_point
+def adjust_logits(
+    logits: Tensor,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    repetition_penalty: Any = None,
+    frequency_penalty: Any = None,
+    presence_penalty: Any = None,
+    bias: Any = None,
+    bitmask: Any = None,
+    check: bool = True,
+) -> Tensor:
+    """The logits after a grammar's mask, a bias and penalties, in that order.
+
+    >>> xops.adjust_logits([4.0, 4.0, 4.0], generated=[0, 0], frequency_penalty=0.5, bias={"2": 1})
+    array([3., 4., 5.])
+
+    Each penalty is a number or one for each row.
+
+    Args:
+        logits: Classes on the last axis.
+        prompt: Token ids `(*batch, n)`, padded with -1, or ragged lists.
+        generated: The same, for the tokens drawn so far.
+        repetition_penalty: Divides a positive logit and multiplies any other, once for each
+            distinct token of `prompt` and `generated`.
+        frequency_penalty: Is subtracted once for each time that a token is in `generated`.
+        presence_penalty: Is subtracted once if a token is in `generated`.
+        bias: An array that broadcasts to the logits, a dict from token id to value, or a list of
+            one dict or None for each row.
+        bitmask: int32 `(*batch, ceil(V / 32))`, as xgrammar makes it. Class `i` is allowed if bit
+            `i % 32` of word `i // 32` is set.
+        check: If False, or if traced, an id outside the vocabulary is ignored, and a bad penalty
+            makes its row NaN.
+    """
+    amounts = (repetition_penalty, frequency_penalty, presence_penalty)
+    biases = decode_checks.split_bias(bias)
+    return apply(ADJUST, AdjustArgs(logits, prompt, generated, *amounts, *biases, bitmask, check))[
+        0
+    ]
+
+
+@entry_point
+def next_token(
+    logits: Tensor,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    repetition_penalty: Any = None,
+    frequency_penalty: Any = None,
+    presence_penalty: Any = None,
+    bias: Any = None,
+    bitmask: Any = None,
+    seed: Any = None,
+    key: Any = None,
+    step: Any = 0,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    top_logprobs: int = 0,
+    logprobs: str | None = "raw",
+    check: bool = True,
+) -> NextToken:
+    """One decoding step: the draw of `categorical(logits=adjust_logits(...))`, and a report on it.
+
+    >>> found = xops.next_token([3.0, 2.0, 0.0], bias={0: -9}, temperature=0, top_logprobs=2)
+    >>> int(found.token), int(found.rank), found.top_tokens
+    (1, 2, array([0, 1]))
+
+    The other options are those of `adjust_logits` and `categorical`.
+
+    Args:
+        top_logprobs: How many of the likeliest tokens to report.
+        logprobs: "raw" reports on the logits as given, and "processed" on the distribution that
+            was drawn from. None leaves all but `token` None.
+        check: If False, or if traced, a bad row gives -1 and NaN, and not a `ValueError`.
+    """
+    amounts = (repetition_penalty, frequency_penalty, presence_penalty)
+    adjusting = (prompt, generated, *amounts, *decode_checks.split_bias(bias), bitmask, check)
+    drawing = (*seeds.seed_and_key(logits, seed, key), step, temperature, top_k, top_p, min_p)
+    return NextToken(*apply(STEP, StepArgs(logits, *adjusting, *drawing, top_logprobs, logprobs)))
+
+
+def _history_buckets(given: Adjustments, x: Array, start: int) -> dict[int, int]:
+    """`start` is the position of `given` among the call's arrays."""
+    if given.prompt_length is not None:
+        return {}
+    return {
+        start + given._fields.index(name): decode_checks.history_bucket(ids, x)
+        for name, ids in (("prompt", given.prompt), ("generated", given.generated))
+        if ids is not None and type(ids.shape[-1]) is int
+    }
+
+
+def _verify_adjusted(given: Adjustments, classes: int, status: Any) -> None:
+    if status[2]:
+        decode_checks.refuse_misuse(given, classes)
+
+
+def _describe_adjust(args: AdjustArgs, on_host: bool = False) -> Batch:
+    x = checks.read_data(args.logits, probs=False)
+    given = decode_checks.read_adjustments(args, x)
+    # What the host has checked needs no status, and so no wait.
+    check = bool(args.check) and decode_checks.has_unchecked(given)
+    call = Call(
+        penalties.adjust_logits,
+        (x, *given),
+        (check,),
+        check=functools.partial(_verify_adjusted, given, x.shape[-1]) if check else None,
+        output_sharding=tuple(range(x.ndim)),
+    )
+    results = [(x.shape[-1:], _checks.at_least_float32(x.dtype))]
+    lengths = _history_buckets(given, x, 1)
+    return Batch(call, x, x.shape[:-1], (1, *penalties.RANKS), results, lengths)
+
+
+def _assert_adjusted(args: AdjustArgs | StepArgs, results: Any) -> tuple[Any, str] | None:
+    if not args.check:
+        return None
+    given = decode_checks.read_adjustments(args, args.logits)
+    complaint = "A token id is outside the vocabulary, or a penalty is out of range."
+    return ~penalties.is_misused(given, args.logits.shape[-1]), complaint
+
+
+def _step_results(args: StepArgs, x: Array) -> list[tuple[tuple[int, ...], Any]]:
+    """For one row."""
+    count = _checks.count("top_logprobs", args.top_logprobs)
+    if type(count) is not int:
+        raise TypeError("top_logprobs is a value of a graph; expected a Python integer.")
+    if args.logprobs is None:
+        if count:
+            raise ValueError(f"top_logprobs is {count}, but logprobs is None. Pass logprobs='raw'.")
+        return [((), _checks.INT64)]
+    _checks.choice("logprobs", args.logprobs, ("raw", "processed"))
+    if type(x.shape[-1]) is int and count > x.shape[-1]:
+        raise ValueError(f"top_logprobs is {count}; expected at most the {x.shape[-1]} classes.")
+    ids, floats = _checks.INT64, _checks.at_least_float32(x.dtype)
+    return [((), ids), ((), floats), ((), ids), ((count,), ids), ((count,), floats)]
+
+
+def _verify_step(x: Array, given: Adjustments, options: Options, status: Any) -> None:
+    _verify_adjusted(given, x.shape[-1], status)
+    bad_row = status[0]
+    if bad_row >= 0 and any(value is not None for value in given):
+        checks.refuse_bad_options(options)
+        index, where = checks.row_name("logits", x.shape[:-1], bad_row)
+        if np.isfinite(fetch(x)[index].astype(np.float64).max(initial=-np.inf)):
+            raise ValueError(
+                f"{where} has no class left, or has NaN or +inf, once bitmask, bias and the "
+                "penalties are applied; expected one that can be drawn. Check that row of each."
+            )
+    checks.verify(x, options, False, None, status)
+
+
+def _describe_step(args: StepArgs, on_host: bool = False) -> Batch:
+    x = checks.read_data(args.logits, probs=False)
+    results, given = _step_results(args, x), decode_checks.read_adjustments(args, x)
+    options, known = checks.read_options(x, False, args, args.check, on_host)
+    arrays, form, ranks = seeds.read_seeds(args, x.shape[:-1], on_host)
+    count = results[-1][0][0] if args.logprobs else 0
+    call = Call(
+        step.next_token,
+        (x, options.temperature, *given, *options[1:], *arrays),
+        (form, known, args.logprobs, count, bool(args.check)),
+        check=functools.partial(_verify_step, x, given, options) if args.check else None,
+        output_sharding=(*range(x.ndim - 1), None),
+        tuning=AS_GRAPH,
+    )
+    ranks = (1, 0, *penalties.RANKS, 0, 0, 0, *ranks)
+    lengths, is_adjusted = _history_buckets(given, x, 2), any(a is not None for a in given)
+    return Batch(call, x, x.shape[:-1], ranks, results, lengths, is_copied=is_adjusted)
+
+
+def _step_specs(args: StepArgs) -> list[Spec]:
+    x = checks.read_data(args.logits, probs=False)
+    return [Spec((*x.shape[:-1], *row), dtype) for row, dtype in _step_results(args, x)]
+
+
+def _assert_stepped(args: StepArgs, results: Any) -> tuple[Any, str] | None:
+    adjusted = _assert_adjusted(args, results)
+    complaint = "A row has NaN, +inf, no class left, a bad option or a token id out of range."
+    return adjusted and (adjusted[0] & (results[0] >= 0).all(), complaint)
+
+
+ADJUST = row_op(
+    "adjust_logits",
+    AdjustArgs,
+    _describe_adjust,
+    logits_spec,
+    wrt=("logits", *_ADJUSTING),
+    runtime_assert=_assert_adjusted,
+)
+STEP = row_op(
+    "next_token",
+    StepArgs,
+    _describe_step,
+    _step_specs,
+    wrt=("logits", "temperature", *_ADJUSTING),
+    indices=(0, 2, 3),
+    runtime_assert=_assert_stepped,
+)

@@ -1,0 +1,177 @@
+"""`verify_draft` and its plan."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from interop._extend import Array, Call, Spec, Tensor, apply, entry_point, fetch
+from xops import _checks
+from xops._buckets import COARSE, bucket
+from xops._sampling import checks, decode_checks, seeds, speculative
+from xops._sampling.batching import Options
+from xops._sampling.buckets import Batch
+from xops._sampling.ops import AS_GRAPH, row_op
+
+
+class DraftArgs(NamedTuple):
+    logits: Array
+    draft_tokens: Any
+    draft_probs: Any
+    seed: Any
+    key: Any
+    step: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+    check: bool
+    first_row: Any = None
+
+
+@entry_point
+def verify_draft(
+    logits: Tensor,
+    draft_tokens: Any,
+    *,
+    draft_probs: Any = None,
+    seed: Any = None,
+    key: Any = None,
+    step: Any = 0,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    check: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The acceptance step of speculative decoding. Each token has the target's distribution.
+
+    >>> logits = [[0.0, 5.0, 0.0], [5.0, 0.0, 0.0], [0.0, 0.0, 5.0]]
+    >>> xops.verify_draft(logits, [1, 2], temperature=0)
+    (array([ 1,  0, -1]), array(2))
+
+    Seeds and filters are those of `categorical`, with one for each request. The drafts may have
+    been drawn with the same seed and step.
+
+    Args:
+        logits: The target model's, `(*batch, K + 1, V)`.
+        draft_tokens: `(*batch, K)`, padded with -1, or ragged lists. A draft ends at its first -1.
+        draft_probs: `(*batch, K, V)`, the weights that the drafts were drawn from, after any
+            filter. None is for drafts that were made without sampling.
+        check: If False, or if traced, a bad request gives a count of 0, and a draft ends at an id
+            outside the vocabulary.
+
+    Returns:
+        The tokens `(*batch, K + 1)`, padded with -1, and how many of them are real, from 1 up.
+    """
+    seed, key = seeds.seed_and_key(logits, seed, key)
+    filters = (temperature, top_k, top_p, min_p)
+    tokens, counts = apply(
+        VERIFY, DraftArgs(logits, draft_tokens, draft_probs, seed, key, step, *filters, check)
+    )
+    return tokens, counts
+
+
+def _read_logits(value: Any) -> Array:
+    x = checks.read_data(value, probs=False)
+    if x.ndim < 2 or x.shape[-2] == 0:
+        raise ValueError(
+            f"logits has shape {x.shape}; expected (*batch, K + 1, V), with a position for each "
+            "draft token and one more."
+        )
+    return x
+
+
+def _read_drafts(args: DraftArgs, x: Array) -> tuple[Array, Array]:
+    *batch, positions, classes = x.shape
+    drafts = decode_checks.read_ids("draft_tokens", args.draft_tokens, batch, classes, args.check)
+    missing = positions - 1 - drafts.shape[-1]
+    if isinstance(args.draft_tokens, list | tuple) and type(drafts) is np.ndarray and missing > 0:
+        drafts = np.pad(drafts, [(0, 0)] * len(batch) + [(0, missing)], constant_values=-1)
+    if _checks.differ([drafts.shape[-1] + 1], [positions]):
+        raise ValueError(
+            f"draft_tokens has {drafts.shape[-1]} tokens in each row; expected {positions - 1}, "
+            f"one fewer than the positions of logits {x.shape}."
+        )
+    if args.draft_probs is None:
+        return drafts, None
+    q = _checks.as_array("draft_probs", args.draft_probs)
+    if q.dtype.kind not in "iub":
+        _checks.require_float("draft_probs", q)
+    if _checks.differ(q.shape, (*batch, positions - 1, classes)):
+        raise ValueError(
+            f"draft_probs has shape {q.shape}; expected {(*batch, positions - 1, classes)}, "
+            "a row of weights for each draft token."
+        )
+    return drafts, None if positions == 1 else q
+
+
+def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) -> None:
+    bad_row, suspect, misused = status
+    if misused:
+        decode_checks.refuse_strays("draft_tokens", fetch(drafts), x.shape[-1])
+    if bad_row >= 0:
+        checks.refuse_bad_options(options)
+        index, _ = checks.row_name("logits", x.shape[:-2], bad_row)
+        logits = fetch(x)[index].astype(np.float64)
+        ids = np.broadcast_to(fetch(drafts), (*x.shape[:-2], len(logits) - 1))[index]
+        for place in range(1 + np.append(ids < 0, True).argmax()):
+            row = ", ".join(map(str, (*index, place)))
+            if not np.isfinite(logits[place].max(initial=-np.inf)):
+                raise ValueError(
+                    f"Row {row} of logits {checks.complaint(logits[place], False, None)}."
+                )
+            weights = (
+                None if q is None or place == len(ids) or ids[place] < 0 else fetch(q)[index][place]
+            )
+            if weights is not None and not (
+                weights.min() >= 0 and 0 < weights.sum(dtype="f8") < np.inf
+            ):
+                raise ValueError(
+                    f"Row {row} of draft_probs {checks.complaint(weights, True, None)}."
+                )
+        raise ValueError(
+            f"A row of draft_probs{list(index)} is too small or too large to add up. Normalise it."
+        )
+    if suspect:
+        checks.warn_of_probabilities(x)
+
+
+def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
+    x = _read_logits(args.logits)
+    batch, (positions, classes) = x.shape[:-2], x.shape[-2:]
+    drafts, q = _read_drafts(args, x)
+    one_position = Spec((*batch, classes), x.dtype)
+    options, given = checks.read_options(one_position, False, args, args.check, on_host)
+    arrays, form, ranks = seeds.read_seeds(args, batch, on_host)
+    call = Call(
+        speculative.verify_draft,
+        (x, drafts, q, *options, *arrays),
+        (form, given, bool(args.check)),
+        check=functools.partial(_verify, x, drafts, q, options) if args.check else None,
+        output_sharding=tuple(range(x.ndim - 1)),
+        tuning=AS_GRAPH,
+    )
+    longest = bucket(positions - 1, COARSE) if type(positions) is int else 0
+    lengths = {0: longest + 1, 1: longest, 2: longest}
+    results = [((positions,), _checks.INT64), ((), _checks.INT64)]
+    return Batch(call, x, batch, (2, 1, 2, 0, 0, 0, 0, *ranks), results, lengths, True)
+
+
+def _specs(args: DraftArgs) -> list[Spec]:
+    shape = _read_logits(args.logits).shape
+    return [Spec(shape[:-1], _checks.INT64), Spec(shape[:-2], _checks.INT64)]
+
+
+def _assert_verified(args: DraftArgs, results: Any) -> tuple[Any, str] | None:
+    if not args.check:
+        return None
+    drafts, _ = _read_drafts(args, args.logits)
+    is_known = (drafts >= -1) & (drafts < args.logits.shape[-1])
+    complaint = "A request has NaN, +inf, no mass, a bad option or a token id out of range."
+    return (results[1] > 0).all() & is_known.all(), complaint
+
+
+VERIFY = row_op(
+    "verify_draft", DraftArgs, _describe, _specs, 2, indices=(0, 1), runtime_assert=_assert_verified
+)

@@ -1,0 +1,69 @@
+"""What makes an `Op` of a function that treats each row by itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from interop._extend import Op, Spec, Tuning, publish
+from xops import _checks
+from xops._sampling import cpu
+from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
+
+AS_GRAPH = Tuning(branches=True)
+
+# The axes that an argument has for one row, where that is not 0.
+_RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
+_ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
+
+
+def _on_rows(name: str, data_rank: int) -> Callable[..., Any]:
+    def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
+        batch = args[0].shape[: args[0].ndim - data_rank]
+        if not batch:
+            return None
+        changes = {
+            field: local(value)
+            for field, value in list(args._asdict().items())[1:]
+            if value is not None
+            and (
+                field in _ALWAYS_BY_ROW
+                or _checks.rank_of(value) == len(batch) + _RANKS.get(field, 0)
+            )
+        }
+        if "first_row" in args._fields:
+            # With one seed, each row's stream is set by its place in the whole batch.
+            changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
+        return _OPS[name], args._replace(**changes)
+
+    return on_rows
+
+
+_OPS: dict[str, Op] = {}
+
+
+def row_op(
+    name: str,
+    arguments: Any,
+    describe: Callable[..., Batch],
+    abstract_eval: Callable[[Any], Sequence[Spec]],
+    data_rank: int = 1,
+    **given: Any,
+) -> Op:
+    """`describe(args, on_host)` checks the arguments. The first has `data_rank` axes a row."""
+
+    def eager(args: Any) -> Any:
+        batch = describe(args)
+        return in_buckets(batch) or batch.call
+
+    hooks: dict[str, Any] = {
+        "eager": eager,
+        "eager_vjp": gradient_in_buckets(describe),
+        "cpu": lambda args: cpu.run(describe(args, on_host=True)),
+        "on_rows": _on_rows(name, data_rank),
+    }
+    _OPS[name] = publish(
+        Op(name, arguments, lambda args: describe(args).call, abstract_eval, **hooks | given)
+    )
+    return _OPS[name]

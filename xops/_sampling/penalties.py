@@ -1,0 +1,124 @@
+"""The kernel of `adjust_logits`: a grammar's mask, a bias, and penalties on a history's tokens."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from xops._kernels import over_batch, put, take
+from xops._sampling.blocks import real
+
+
+class Adjustments(NamedTuple):
+    """None is off. Those that receive gradients come first."""
+
+    bias: Array | None
+    repetition_penalty: Array | None
+    frequency_penalty: Array | None
+    presence_penalty: Array | None
+    bitmask: Array | None
+    bias_ids: Array | None
+    bias_values: Array | None
+    prompt: Array | None
+    generated: Array | None
+    prompt_length: Array | None
+    """Where the host has joined the two as `generated`, the columns that are the prompt's."""
+
+    def are_valid(self) -> Array:
+        valid = jnp.array(True)
+        for penalty in (self.repetition_penalty, self.frequency_penalty, self.presence_penalty):
+            valid = valid if penalty is None else valid & jnp.isfinite(penalty)
+        return valid if self.repetition_penalty is None else valid & (self.repetition_penalty > 0)
+
+
+RANKS = (1, 0, 0, 0, 1, 1, 1, 1, 1, 0)
+"""How many axes each of `Adjustments` has for one row."""
+
+
+def token_ids(ids: Int[Array, "*shape"], classes: int) -> Int[Array, "*shape"]:
+    """As int32, with -1 for padding and -2 for any other id outside the vocabulary."""
+    wide = real(ids)
+    inside = (wide >= 0) & (wide < 2.0**31) & (ids.astype(jnp.int32) < classes)
+    return jnp.where(inside, ids.astype(jnp.int32), jnp.where(wide == -1, -1, -2).astype(jnp.int32))
+
+
+def _allowed(bitmask: Int[Array, " words"], classes: int) -> Bool[Array, " classes"]:
+    words = jnp.pad(bitmask, (0, -(-classes // 32) - len(bitmask)))
+    return ((words[:, None] >> lax.iota(jnp.int32, 32)) & 1).ravel()[:classes] > 0
+
+
+def _penalise(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
+    """Reads and writes only the tokens of the history."""
+    parts = [token_ids(ids, len(x)) for ids in (given.prompt, given.generated) if ids is not None]
+    ids = jnp.concatenate(parts)
+    start: Any = given.prompt_length
+    if start is None:
+        start = 0 if given.prompt is None else given.prompt.shape[0]
+    is_generated = lax.iota(jnp.int32, ids.shape[0]) >= start
+    ids = jnp.where(ids < 0, len(x), ids)
+
+    def write(x: Array, values: Any) -> Array:
+        return x.at[ids].set(values, mode="drop", wrap_negative_indices=False)
+
+    before = take(x, ids)
+    # -inf must not meet a penalty, whose gradient would be NaN.
+    values = jnp.where(jnp.isfinite(before), before, 0)
+    if given.repetition_penalty is not None:
+        penalty = given.repetition_penalty
+        values = values / jnp.where(values > 0, penalty, 1) * jnp.where(values > 0, 1, penalty)
+    if given.frequency_penalty is not None or given.presence_penalty is not None:
+        # Each token's own logit holds its count for a moment: no sort, and no table of all classes.
+        ones = is_generated.astype(x.dtype)
+        x = write(x, 0).at[ids].add(ones, mode="drop", wrap_negative_indices=False)
+        counts = lax.stop_gradient(take(x, ids))
+        if given.frequency_penalty is not None:
+            values -= given.frequency_penalty * counts
+        if given.presence_penalty is not None:
+            values -= given.presence_penalty * jnp.minimum(counts, 1)
+    return write(x, jnp.where(jnp.isfinite(before), values, before))
+
+
+def _adjust_row(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
+    if given.bias is not None:
+        x += given.bias
+    # After the sum, so that a forbidden class gives its bias no gradient.
+    if given.bitmask is not None:
+        x = jnp.where(_allowed(given.bitmask, len(x)), x, -jnp.inf)
+    x = jnp.where(given.are_valid(), x, jnp.nan)
+    if given.bias_ids is not None and given.bias_values is not None:
+        x = put(x, given.bias_ids, take(x, given.bias_ids) + given.bias_values, given.bias_ids >= 0)
+    has_history = given.prompt is not None or given.generated is not None
+    penalties = (given.repetition_penalty, given.frequency_penalty, given.presence_penalty)
+    return _penalise(x, given) if has_history and any(p is not None for p in penalties) else x
+
+
+def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
+    """A row with a bad penalty becomes NaN, which the sampler refuses."""
+    x, batch = real(logits), logits.shape[:-1]
+    if 0 in x.shape:
+        return x
+
+    def for_each_row(name: str, value: Array | None, rank: int) -> Array | None:
+        if value is None:
+            return None
+        if name in ("bias", "bias_values") or name.endswith("penalty"):
+            value = value.astype(x.dtype)
+        return jnp.broadcast_to(value, (*batch, *(value.shape[-1:] if rank else ())))
+
+    rows = Adjustments(*map(for_each_row, given._fields, given, RANKS))
+    return over_batch(_adjust_row, len(batch))(x, rows)
+
+
+def is_misused(given: Adjustments, classes: int) -> Array:
+    histories = [ids for ids in (given.prompt, given.generated) if ids is not None]
+    strays = [(token_ids(ids, classes) < -1).any() for ids in histories]
+    return jnp.array([~given.are_valid().all(), *strays]).any()
+
+
+def adjust_logits(logits: Array, *rest: Any) -> tuple[Array, ...]:
+    """The adjusted logits, and with `check` a status like the sampler's."""
+    *arrays, check = rest
+    given = Adjustments(*arrays)
+    status = jnp.array([-1, 0, is_misused(given, logits.shape[-1])], jnp.int32)
+    return (adjust(logits, given), status)[: 1 + check]
