@@ -120,7 +120,8 @@ class Op:
     cpu_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
     """The same for gradients, with the arguments of `eager_vjp`."""
     runtime_assert: Callable[[Any, Any], tuple[Any, str] | None] | None = None
-    """`runtime_assert(args, results)`: a traced truth and its complaint, for graphs."""
+    """`runtime_assert(args, results)`: a traced truth and its complaint, for a graph that holds
+    the kernel. An op with a `decomposition` checks there instead."""
     decomposition: Callable[[Any, Any], Sequence[Tensor]] | None = None
     """`decomposition(xp, args)`: the op over `StandardOps`, with a `Symbol` for each of a graph's
     tensors. ONNX export and the graphs of Paddle and TensorFlow hold it in the kernel's place."""

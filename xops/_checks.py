@@ -178,3 +178,7 @@ def first_where(mask: np.ndarray) -> tuple[int, ...]:
 
 def place(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def row(name: str, index: tuple[int, ...]) -> str:
+    return f"Row {', '.join(map(str, index))} of {name}" if index else name

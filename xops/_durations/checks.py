@@ -10,7 +10,6 @@ import numpy as np
 
 from interop._extend import Array, Buffer, Spec, fetch, is_float, is_inexact
 from xops import _checks
-from xops._durations import kernels
 from xops._durations.kernels import MOST_FRAMES
 
 REMEDY = "Check the durations, or cap the length with max_len."
@@ -180,13 +179,6 @@ def common_length(args: Any) -> Any:
     if args.max_len is not None and not args.check:
         return args.max_len
     return read_durations(durations_array(fetch(args.durations)), args.max_len, args.check)[1]
-
-
-def assert_durations(args: Any, results: Any, fractional: bool = False) -> tuple[Any, str] | None:
-    if not args.check or _checks.is_concrete(args.durations):
-        return None
-    expected = "finite and not negative" if fractional else "whole numbers, and not negative"
-    return kernels.is_countable(args.durations, fractional).all(), f"durations must be {expected}."
 
 
 def element(name: str, value: Any, dtype: np.dtype, check: bool) -> Array:

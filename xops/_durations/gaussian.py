@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from interop._extend import (
@@ -220,12 +219,6 @@ def _abstract_eval(args: GaussianArgs) -> list[Spec]:
     return [frames, Spec(args.durations.shape[:-1], _checks.INT64)][: 1 + args.return_lengths]
 
 
-def _runtime_assert(args: GaussianArgs, results: Any) -> tuple[Any, str] | None:
-    if args.mask is not None and not _checks.is_concrete(args.durations):
-        args = args._replace(durations=jnp.where(jnp.asarray(args.mask, bool), args.durations, 0))
-    return checks.assert_durations(args, results, fractional=True)
-
-
 def _on_rows(
     args: GaussianArgs, local: Callable[[Any], Any], first_row: int
 ) -> tuple[Op, Any] | None:
@@ -253,7 +246,6 @@ GAUSSIAN: Op = publish(
         cpu=_on_cpu,
         given_results=_given_results,
         on_rows=_on_rows,
-        runtime_assert=_runtime_assert,
         decomposition=standard.gaussian_expand,
     )
 )

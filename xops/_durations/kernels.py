@@ -221,10 +221,9 @@ def pool(
 pool_in_order = functools.partial(pool, in_order=True)
 
 
-def is_countable(durations: Real[Array, "*shape"], fractional: bool) -> Bool[Array, "*shape"]:
+def is_countable(durations: Real[Array, "*shape"]) -> Bool[Array, "*shape"]:
     """Which durations a check would let through."""
     if not jnp.issubdtype(durations.dtype, jnp.floating):
         return durations >= jnp.zeros((), durations.dtype)
     durations = widened(durations)
-    fine = (durations >= 0) & jnp.isfinite(durations)
-    return fine if fractional else fine & (durations == jnp.floor(durations))
+    return (durations >= 0) & jnp.isfinite(durations) & (durations == jnp.floor(durations))

@@ -131,11 +131,11 @@ def _gradient_on_cpu(
         counts = durations.astype(_checks.INT64)
         found = cpu.expand(cotangent, counts, axis, frames.shape[axis], None, reduce == "mean")
         return found and [found[0]]
-    if reduce == "sum" or not _flat(args).fits:
+    if reduce == "sum" or not (flat := _flat(args)).fits:
         return None
     shares = cpu.segment_sum(frames, durations, axis, True, ignore, dividends=cotangent)
     return shares and run_on_cpu(
-        buckets.share(shares[0], durations, _flat(args), frames, ignore, mean=False)
+        buckets.share(shares[0], durations, flat, frames, ignore, mean=False)
     )
 
 
@@ -165,7 +165,6 @@ POOL: Op = publish(
         cpu=_on_cpu,
         cpu_vjp=_gradient_on_cpu,
         on_rows=_on_rows,
-        runtime_assert=checks.assert_durations,
         decomposition=standard.pool_by_duration,
     )
 )

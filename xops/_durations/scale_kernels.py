@@ -10,12 +10,12 @@ from xops import _u64 as u64
 from xops._kernels import index_dtype, vector
 
 # The largest float32 that int32 holds.
-_LONGEST = 2.0**31 - 128
+LONGEST = 2.0**31 - 128
 
 
 def usable(x: Array) -> Array:
     """Negatives and NaN as 0."""
-    return jnp.where(x > 0, jnp.minimum(x, _LONGEST), 0)
+    return jnp.where(x > 0, jnp.minimum(x, LONGEST), 0)
 
 
 def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:

@@ -89,10 +89,6 @@ def _read(args: SearchArgs) -> SearchArgs:
     return SearchArgs(scores, tokens, frames, bool(args.check))
 
 
-def _row(index: tuple[int, ...]) -> str:
-    return f"Row {', '.join(map(str, index))} of scores" if index else "scores"
-
-
 def _refuse_lengths(args: SearchArgs, index: tuple[int, ...]) -> None:
     *_, length, width = args.scores.shape
     found = []
@@ -106,8 +102,9 @@ def _refuse_lengths(args: SearchArgs, index: tuple[int, ...]) -> None:
                 f"{axis} = {most}, since scores is (*batch, L, T). For (B, T, L), pass scores.mT."
             )
     tokens, frames = map(int, found)
+    where = _checks.row("scores", index)
     raise ValueError(
-        f"{_row(index)} has {frames} frames for {tokens} tokens; expected a frame for every token, "
+        f"{where} has {frames} frames for {tokens} tokens; expected a frame for every token, "
         "and a token for every frame. Check the lengths, or for (B, T, L), pass scores.mT."
     )
 
@@ -120,13 +117,14 @@ def _verify(args: SearchArgs, status: np.ndarray) -> None:
     index = _checks.first_where(status != kernels.FINE)
     if status[index] == kernels.BAD_LENGTHS:
         _refuse_lengths(args, index)
+    where = _checks.row("scores", index)
     if status[index] == kernels.BAD_SCORE:
         raise ValueError(
-            f"{_row(index)} holds NaN or +inf within its lengths, or its sums overflow; expected "
+            f"{where} holds NaN or +inf within its lengths, or its sums overflow; expected "
             "finite numbers or -inf. If that is padding, pass token_lengths and frame_lengths."
         )
     raise ValueError(
-        f"{_row(index)} allows no path: each one meets -inf, or its sum overflows. Expected a "
+        f"{where} allows no path: each one meets -inf, or its sum overflows. Expected a "
         "path from the first frame and token to the last. Forbid fewer cells, or check the lengths."
     )
 

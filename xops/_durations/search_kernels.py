@@ -129,7 +129,7 @@ class Lengths(NamedTuple):
 
 
 def read_lengths(tokens: Array, frames: Array, most_tokens: Any, most_frames: Any) -> Lengths:
-    fine = is_countable(tokens, False) & is_countable(frames, False)
+    fine = is_countable(tokens) & is_countable(frames)
     tokens, frames = whole(tokens).astype(jnp.int32), whole(frames).astype(jnp.int32)
     fine &= (tokens <= most_tokens) & (frames <= most_frames) & (tokens <= frames)
     fine &= (tokens > 0) | (frames == 0) | (most_tokens == 0)

@@ -191,7 +191,7 @@ def complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
 
 def row_name(name: str, batch: Sequence[int], row: int) -> tuple[tuple[int, ...], str]:
     index = tuple(map(int, np.unravel_index(row, batch)))
-    return index, f"Row {', '.join(map(str, index))} of {name}" if index else name
+    return index, _checks.row(name, index)
 
 
 def _look_like_probabilities(x: np.ndarray) -> bool:

@@ -209,6 +209,4 @@ def refuse_misuse(given: Adjustments, classes: int) -> None:
 
 
 def has_unchecked(given: Adjustments) -> bool:
-    amounts = (given.repetition_penalty, given.frequency_penalty, given.presence_penalty)
-    values = (*amounts, given.prompt, given.generated)
-    return any(value is not None and type(value) is not np.ndarray for value in values)
+    return any(type(value) is not np.ndarray for value in (*given.penalties, *given.histories))

@@ -106,6 +106,10 @@ def _read_drafts(args: DraftArgs, x: Array) -> tuple[Array, Array]:
     return drafts, None if positions == 1 else q
 
 
+def _are_weights(row: np.ndarray) -> bool:
+    return bool(row.min() >= 0 and 0 < row.sum(dtype="f8") < np.inf)
+
+
 def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) -> None:
     bad_row, suspect, misused = status
     if misused:
@@ -115,21 +119,15 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
         index, _ = checks.row_name("logits", x.shape[:-2], bad_row)
         logits = fetch(x)[index].astype(np.float64)
         ids = np.broadcast_to(fetch(drafts), (*x.shape[:-2], len(logits) - 1))[index]
-        for place in range(1 + np.append(ids < 0, True).argmax()):
-            row = ", ".join(map(str, (*index, place)))
-            if not np.isfinite(logits[place].max(initial=-np.inf)):
-                raise ValueError(
-                    f"Row {row} of logits {checks.complaint(logits[place], False, None)}."
-                )
-            weights = (
-                None if q is None or place == len(ids) or ids[place] < 0 else fetch(q)[index][place]
-            )
-            if weights is not None and not (
-                weights.min() >= 0 and 0 < weights.sum(dtype="f8") < np.inf
-            ):
-                raise ValueError(
-                    f"Row {row} of draft_probs {checks.complaint(weights, True, None)}."
-                )
+        length = np.append(ids < 0, True).argmax()
+        weights = [] if q is None else fetch(q)[index][:length]
+        for place, row in enumerate(logits[: length + 1]):
+            if not np.isfinite(row.max(initial=-np.inf)):
+                where = _checks.row("logits", (*index, place))
+                raise ValueError(f"{where} {checks.complaint(row, False, None)}.")
+            if place < len(weights) and not _are_weights(weights[place]):
+                where = _checks.row("draft_probs", (*index, place))
+                raise ValueError(f"{where} {checks.complaint(weights[place], True, None)}.")
         raise ValueError(
             f"A row of draft_probs{list(index)} is too small or too large to add up. Normalise it."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Spec, Tuning, publish
+from interop._extend import Op, Shape, Spec, Tuning, publish
 from xops import _checks
 from xops._sampling import cpu
 from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
@@ -18,29 +18,18 @@ _RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
 _ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
 
 
-def _on_rows(name: str, data_rank: int) -> Callable[..., Any]:
-    def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
-        batch = args[0].shape[: args[0].ndim - data_rank]
-        if not batch:
-            return None
-        changes = {
-            field: local(value)
-            for field, value in list(args._asdict().items())[1:]
-            if value is not None
-            and (
-                field in _ALWAYS_BY_ROW
-                or _checks.rank_of(value) == len(batch) + _RANKS.get(field, 0)
-            )
-        }
-        if "first_row" in args._fields:
-            # With one seed, each row's stream is set by its place in the whole batch.
-            changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
-        return _OPS[name], args._replace(**changes)
-
-    return on_rows
-
-
-_OPS: dict[str, Op] = {}
+def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row: int) -> Any:
+    """`args` with this process's part of all that has a value for each row."""
+    changes = {
+        field: local(value)
+        for field, value in list(args._asdict().items())[1:]
+        if value is not None
+        and (field in _ALWAYS_BY_ROW or _checks.rank_of(value) == len(batch) + _RANKS.get(field, 0))
+    }
+    if "first_row" in args._fields:
+        # With one seed, each row's stream is set by its place in the whole batch.
+        changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
+    return args._replace(**changes)
 
 
 def row_op(
@@ -57,13 +46,17 @@ def row_op(
         batch = describe(args)
         return in_buckets(batch) or batch.call
 
+    def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
+        batch = args[0].shape[: args[0].ndim - data_rank]
+        return (op, _local_rows(args, batch, local, first_row)) if batch else None
+
     hooks: dict[str, Any] = {
         "eager": eager,
         "eager_vjp": gradient_in_buckets(describe),
         "cpu": lambda args: cpu.run(describe(args, on_host=True)),
-        "on_rows": _on_rows(name, data_rank),
+        "on_rows": on_rows,
     }
-    _OPS[name] = publish(
+    op = publish(
         Op(name, arguments, lambda args: describe(args).call, abstract_eval, **hooks | given)
     )
-    return _OPS[name]
+    return op

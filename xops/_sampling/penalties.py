@@ -25,10 +25,19 @@ class Adjustments(NamedTuple):
     prompt_length: Array | None
     """Where the host has joined the two as `generated`, the columns that are the prompt's."""
 
+    @property
+    def penalties(self) -> list[Array]:
+        given = (self.repetition_penalty, self.frequency_penalty, self.presence_penalty)
+        return [penalty for penalty in given if penalty is not None]
+
+    @property
+    def histories(self) -> list[Array]:
+        return [ids for ids in (self.prompt, self.generated) if ids is not None]
+
     def are_valid(self) -> Array:
         valid = jnp.array(True)
-        for penalty in (self.repetition_penalty, self.frequency_penalty, self.presence_penalty):
-            valid = valid if penalty is None else valid & jnp.isfinite(penalty)
+        for penalty in self.penalties:
+            valid &= jnp.isfinite(penalty)
         return valid if self.repetition_penalty is None else valid & (self.repetition_penalty > 0)
 
 
@@ -50,8 +59,7 @@ def _allowed(bitmask: Int[Array, " words"], classes: int) -> Bool[Array, " class
 
 def _penalise(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
     """Reads and writes only the tokens of the history."""
-    parts = [token_ids(ids, len(x)) for ids in (given.prompt, given.generated) if ids is not None]
-    ids = jnp.concatenate(parts)
+    ids = jnp.concatenate([token_ids(ids, len(x)) for ids in given.histories])
     start: Any = given.prompt_length
     if start is None:
         start = 0 if given.prompt is None else given.prompt.shape[0]
@@ -88,9 +96,7 @@ def _adjust_row(x: Float[Array, " classes"], given: Adjustments) -> Float[Array,
     x = jnp.where(given.are_valid(), x, jnp.nan)
     if given.bias_ids is not None and given.bias_values is not None:
         x = put(x, given.bias_ids, take(x, given.bias_ids) + given.bias_values, given.bias_ids >= 0)
-    has_history = given.prompt is not None or given.generated is not None
-    penalties = (given.repetition_penalty, given.frequency_penalty, given.presence_penalty)
-    return _penalise(x, given) if has_history and any(p is not None for p in penalties) else x
+    return _penalise(x, given) if given.histories and given.penalties else x
 
 
 def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
@@ -111,8 +117,7 @@ def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
 
 
 def is_misused(given: Adjustments, classes: int) -> Array:
-    histories = [ids for ids in (given.prompt, given.generated) if ids is not None]
-    strays = [(token_ids(ids, classes) < -1).any() for ids in histories]
+    strays = [(token_ids(ids, classes) < -1).any() for ids in given.histories]
     return jnp.array([~given.are_valid().all(), *strays]).any()
 
 

@@ -46,7 +46,10 @@ def _settled(data: Tensor, seeds: Any, unseeded: list[None]) -> Any:
         unseeded.append(None)
         return None
     key = _from_generator(data, seeds)
-    return seeds if key is None else int(fetch(key)[0]) << 32 | int(fetch(key)[1])
+    if key is None:
+        return seeds
+    high, low = map(int, fetch(key))
+    return high << 32 | low
 
 
 def seed_and_key(data: Tensor, seed: Any, key: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xops._results import NextToken
-from xops.reference._sampling import categorical, filtered, generators, result_type
+from xops.reference._sampling import categorical, filtered, generators, log_softmax, result_type
 
 
 def _row_of(value: Any, row: tuple[int, ...]) -> Any:
@@ -79,10 +79,6 @@ def adjust_logits(
     return x.astype(result_type(given))
 
 
-def _log_softmax(x: np.ndarray) -> np.ndarray:
-    return x - x.max() - np.log(np.exp(x - x.max()).sum())
-
-
 def next_token(
     logits: ArrayLike,
     *,
@@ -131,7 +127,7 @@ def next_token(
     rank, top_tokens = (np.full(shape, -1) for shape in shapes)
     for row in np.ndindex(token.shape):
         if token[row] >= 0:
-            logp = _log_softmax(x[row])
+            logp = log_softmax(x[row])
             logprob[row], rank[row] = logp[token[row]], 1 + (x[row] > x[row][token[row]]).sum()
             top_tokens[row] = np.argsort(-x[row], kind="stable")[:top_logprobs]
             top[row] = logp[top_tokens[row]]
@@ -144,7 +140,7 @@ def _accept(x: np.ndarray, drafts: list[int], q: np.ndarray, rng: Any) -> list[i
         np.isfinite(x.max(1)).all() and (q >= 0).all() and np.isfinite(q).all() and q.any(1).all()
     ):
         return []
-    p, q = np.exp([_log_softmax(row) for row in x]), q / q.sum(1, keepdims=True)
+    p, q = np.exp(log_softmax(x)), q / q.sum(1, keepdims=True)
     for i, token in enumerate(drafts):
         if not rng.random() * q[i, token] < p[i, token]:
             residual = np.maximum(p[i] - q[i], 0) if (p[i] > q[i]).any() else p[i]

@@ -57,6 +57,12 @@ def filter_logits(
     return filtered(x, temperature, top_k, top_p, min_p).astype(result_type(x))
 
 
+def log_softmax(x: np.ndarray) -> np.ndarray:
+    x = x.astype(np.float64)
+    x -= x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
 def _draw_row(logp: np.ndarray, count: int, replace: bool, method: str, rng: Any) -> np.ndarray:
     if not replace:
         return np.argsort(-(logp + rng.gumbel(size=logp.size)), kind="stable")[:count]
@@ -126,8 +132,7 @@ def categorical(
             if check:
                 raise ValueError(f"Row {row} has NaN, +inf, a negative weight or too little mass.")
             continue
-        logp = x[row] - x[row].max()
-        logp -= np.log(np.exp(logp).sum())
+        logp = log_softmax(x[row])
         samples[row] = _draw_row(logp, count, replace, method, rng)
         logprobs[row] = logp[samples[row]]
     shape = batch if num_samples is None else (*batch, count)

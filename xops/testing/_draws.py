@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xops._results import NextToken
+from xops.reference._sampling import log_softmax
 from xops.testing._candidate import Candidate
 from xops.testing._case import Case
 from xops.testing._outcome import Mismatch, Outcome, check_close, check_form, tolerance
@@ -17,11 +18,6 @@ from xops.testing._values import filtered_both_ways
 LEAST_P = 1e-9
 """A right sampler falls below this in at most one case of a billion."""
 _MOST_NOISE, _MOST_COPIES = 1 << 25, 1 << 19
-
-
-def _log_softmax(x: np.ndarray) -> np.ndarray:
-    x = x.astype(np.float64) - x.max(-1, keepdims=True).astype(np.float64)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
 def distributions(case: Case) -> list[Distribution]:
@@ -39,7 +35,7 @@ def distributions(case: Case) -> list[Distribution]:
         raise ValueError("A row of draft_probs has no mass.")
     return [
         Distribution(p, np.isfinite(wide), p[wide > narrow].sum(), rounding)
-        for p, narrow, wide in zip(np.exp(_log_softmax(most)), fewest, most, strict=True)
+        for p, narrow, wide in zip(np.exp(log_softmax(most)), fewest, most, strict=True)
     ]
 
 
@@ -144,7 +140,7 @@ def _next_token(case: Case, rows: list[Distribution], candidate: Candidate) -> E
     _fit_rows(evidence, token.reshape(-1, len(rows)).T, rows)
 
     is_raw = case.values.get("logprobs", "raw") == "raw"
-    logp = _log_softmax(case.data) if is_raw else np.log([of.p for of in rows])
+    logp = log_softmax(case.data) if is_raw else np.log([of.p for of in rows])
     slack, row = 0 if is_raw else max(of.slack for of in rows), np.arange(len(token)) % len(rows)
     top = np.argsort(-logp, kind="stable")[row, : case.values.get("top_logprobs", 0)]
     logprob = logp[row, token]

@@ -4,6 +4,7 @@ from typing import Any
 
 from interop._extend import StandardOps, Tensor
 from xops._checks import FLOAT32, INT64
+from xops._durations.scale_kernels import LONGEST
 from xops._durations.standard import common
 from xops._standard import (
     at_most,
@@ -12,9 +13,6 @@ from xops._standard import (
     with_rank,
 )
 
-# The largest float32 under 2**31.
-_LONGEST = 2.0**31 - 128
-
 
 def scale_durations(xp: StandardOps, args: Any) -> list[Tensor]:
     durations, factor = tensor(xp, args.durations, FLOAT32), tensor(xp, args.scale, FLOAT32)
@@ -22,7 +20,7 @@ def scale_durations(xp: StandardOps, args: Any) -> list[Tensor]:
     if factor.ndim:
         factor = with_rank(xp, factor, durations.ndim)
     stretched = durations * factor
-    scaled = at_most(xp, xp.where((stretched > 0) & (factor > 0), stretched, 0), _LONGEST)
+    scaled = at_most(xp, xp.where((stretched > 0) & (factor > 0), stretched, 0), LONGEST)
 
     if args.rounding == "cumulative":
         ends = common.rounded_sum(xp, scaled, xp.cumsum, xp.round)
