@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _LONGEST_KEY = 4096
 _caches: list[Any] = []
+_cleanups: list[Callable[[], None]] = []
 
 
 def bounded(size: int, typed: bool = False) -> Callable[[F], F]:
@@ -23,6 +24,12 @@ def bounded(size: int, typed: bool = False) -> Callable[[F], F]:
         return cast(F, _caches[-1])
 
     return decorate
+
+
+def after_clearing(fn: Callable[[], None]) -> Callable[[], None]:
+    """Has `clear_cache` call `fn`, once the programs are gone."""
+    _cleanups.append(fn)
+    return fn
 
 
 @bounded(256)
@@ -55,3 +62,5 @@ def clear_cache() -> None:
     # Compiled programs sit in reference cycles.
     gc.collect()
     _pool.clear()
+    for cleanup in _cleanups:
+        cleanup()

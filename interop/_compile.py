@@ -45,6 +45,17 @@ def nbytes(spec: Any) -> int:
     return int(math.prod(spec.shape) * spec.dtype.itemsize)
 
 
+def compiled(lowered: Any, options: Options) -> Any:
+    """XLA's options come and go with its versions, so any that it refuses are left out."""
+    try:
+        return lowered.compile(options)
+    except RuntimeError as error:
+        others = {name: value for name, value in options.items() if name not in str(error)}
+        if others == options:
+            raise
+        return compiled(lowered, others)
+
+
 class Program:
     """`fn`, traced for one signature. Once compiled it runs at once, also inside a JAX trace."""
 
@@ -63,11 +74,8 @@ class Program:
         with apart_from_caller(self._x64), jax.set_mesh(None), usual_promotion():
             yield
 
-    def build(self, device: Any, donated: Sequence[Any], options: Sequence[Options]) -> Any:
-        """XLA's executable. It takes the inputs, then memory to write each of `donated` into.
-
-        XLA's options come and go with its versions, so the first of `options` that it knows holds.
-        """
+    def build(self, device: Any, options: Options, donated: Sequence[Any] = ()) -> Any:
+        """XLA's executable. It takes the inputs, then memory to write each of `donated` into."""
         count, sharding = len(self._specs), jax.sharding.make_single_device_sharding(device)
         spares = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in donated]
 
@@ -80,19 +88,14 @@ class Program:
                 in_shardings=sharding,
                 out_shardings=sharding,
                 donate_argnums=range(count, count + len(spares)),
-                keep_unused=bool(spares),
+                # The launcher finds a GPU program's arguments by their positions.
+                keep_unused=bool(spares) or device.platform != "cpu",
             ).lower(*self._specs, *spares)
-            for choice in options:
-                try:
-                    return lowered.compile(choice)
-                except RuntimeError as error:
-                    if not any(words in str(error) for words in ("compile option", *choice)):
-                        raise
-            return lowered.compile()
+            return compiled(lowered, options)
 
-    def compile(self, device: Any, donated: Sequence[Any], options: Sequence[Options]) -> None:
-        self._executable = self.build(device, donated, options)
-        self.footprint = _BYTES_PER_CHARACTER * len(self._executable.as_text() or "")
+    def compile(self, device: Any, options: Options, donated: Sequence[Any] = ()) -> None:
+        self.executable = self.build(device, options, donated)
+        self.footprint = _BYTES_PER_CHARACTER * len(self.executable.as_text() or "")
         self._is_wide = any(spec.dtype in WIDE for spec in (*self.inputs, *donated))
 
     def launch(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:
@@ -100,8 +103,8 @@ class Program:
             _runtime.refuse_if_forked()
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with apart_from_caller(x64=True):
-                return self._executable(*arrays)
+                return self.executable(*arrays)
         if self._is_wide:
             with jax.enable_x64(True):
-                return self._executable(*arrays)
-        return self._executable(*arrays)
+                return self.executable(*arrays)
+        return self.executable(*arrays)

@@ -71,9 +71,10 @@ def to(
             return source.convert(x, goal, want, bool(sharing))
         if have not in KNOWN:
             raise unsupported_dtype(have)
-        if "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and shares_host):
-            return _through_host(source, x, target, goal, want, sharing)
-        return _through_dlpack(source, x, target, goal, want, sharing)
+        by_host = "numpy" in (source.NAME, target.NAME) or ("cpu" in (start, goal) and shares_host)
+        with source.keeping_current_gpu(), target.keeping_current_gpu():
+            through = _through_host if by_host else _through_dlpack
+            return through(source, x, target, goal, want, sharing)
 
     moved = map_leaves(move, tree)
     if narrowed and not jax.enable_x64.value:
@@ -121,9 +122,6 @@ def _through_host(
 def _through_dlpack(
     source: Adapter, x: Tensor, target: Adapter, goal: str, dtype: np.dtype, copy: bool | None
 ) -> Tensor:
-    if target.NAME != "jax":
-        # Raises for a dtype that the target lacks. Paddle's DLPack would take uint16 for bfloat16.
-        target.empty((0,), dtype, "cpu")
     result = target.adopt(source.export(source.convert(x, goal, dtype, bool(copy))))
     if copy is False and 0 not in x.shape and target.layout(result)[0] != source.layout(x)[0]:
         raise _unshareable(target, "on a GPU it must be contiguous, aligned and not lazily negated")

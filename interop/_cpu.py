@@ -52,7 +52,7 @@ class _CpuProgram(Program):
         self._may_stage = not small
         options = _OPTIONS | (_SERIAL if small else {}) | ({} if tuning.library else _NO_LIBRARY)
         donated = self.outputs[:1] if self._reuses else []
-        self.compile(_private_jax.host_device(), donated, [options])
+        self.compile(_private_jax.host_device(), options, donated)
 
     def __call__(self, arrays: Sequence[Any], results: Sequence[Any] | None) -> list[np.ndarray]:
         if self._may_stage:

@@ -1,59 +1,135 @@
-"""The device path: one program, which reads and writes the caller's own memory.
+"""The device path: plans a call, or finds its plan again, and has its one program run."""
 
-The caller's framework allocates each result, and XLA is given that memory to write into. XLA's
-stream waits for the caller's before the program, and the caller's waits for XLA's after it. So any
-tensor may be dropped or overwritten at once on the caller's stream, as after its own operators.
-"""
-
-from collections.abc import Sequence
+import collections
+import functools
+import struct
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from interop import _dlpack, _private_jax, _streams
+from interop import _programs, _runtime
+from interop._cache import bounded
 from interop._compile import nbytes, raise_if_out_of_memory
-from interop._frameworks import Adapter, adapter_of_type, two_accelerators
-from interop._op import Buffer, Call, Op, Shape, Tensor
-from interop._operands import lay_out, program
+from interop._frameworks import PLAIN, Adapter, adapter_of_type, two_accelerators
+from interop._launch import launcher, xla
+from interop._launch.plan import Plan, Result, lay_out
+from interop._launch.program import DeviceProgram, Mode
+from interop._memory import ALIGNMENT
+from interop._op import Buffer, Op, Spec, Tensor
 from interop._places import Place, place_of
-from interop._streams import Stream
+from interop._streams import not_capturable, would_wait
 from interop._trees import first_jax_array
+from interop._windows import row_major_copy
 
-Result = tuple[Shape, np.dtype]
+runs: collections.Counter[str] = collections.Counter()
+"""How many programs the "launcher" and "XLA" have each run, for the benchmark to report."""
+
+_EXACT_TYPES = frozenset((type(None), bool, int, str, Op, Spec))
+_LONGEST_LIST = 32
 
 
 def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
-    # JAX's own arrays need no ordering and no copy: XLA's stream and allocator are theirs.
-    if backend.NAME == "jax":
-        place, streams = place_of(*first_jax_array(values).sharding.device_set), {}
-    else:
-        place, streams = place_of(device), {backend: backend.stream(device)}
-    given = list(values)
-    for i, value in enumerate(values):
-        adapter = adapter_of_type(type(value))
-        if adapter is None:
-            continue
-        if adapter.NAME == "numpy":
-            # NumPy's memory counts as the device's only in NumPy's own calls: XOPS_PATH=device.
-            is_here = adapter is backend and value.ndim > 0
-        else:
-            where = adapter.device(value)
-            is_here = where == device
-            if adapter.NAME == "jax":
-                is_here = value.sharding.device_set == {place.device}
-            if not is_here:
-                _refuse_second_accelerator(device, where, value)
-        given[i] = adapter.buffer(value) if is_here else adapter.to_host(value)
-        if is_here and adapter not in streams and adapter.NAME != "jax":
-            streams[adapter] = adapter.stream(device)
-    args = op.arguments(*given)
-    call = (op.eager and op.eager(args)) or op.plan(args)
+    _runtime.refuse_if_forked()
     try:
-        return _run_call(call, op, backend, device, place, streams)
+        return _run(backend, device, op, values)
     except (RuntimeError, ValueError) as error:
         raise_if_out_of_memory(error)
         raise
+
+
+def _run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
+    is_jax = backend.NAME == "jax"
+    stream = None if is_jax else backend.stream(device).handle
+    if is_jax:
+        place = place_of(*first_jax_array(values).sharding.device_set)
+    else:
+        place = _place(backend, device)
+    arguments = [v if type(v) in PLAIN else _argument(v, backend, device, place) for v in values]
+    buffers = [argument for argument in arguments if type(argument) is Buffer]
+    # Other frameworks' tensors have streams of their own, which XLA's path orders by events.
+    for_launcher = (
+        stream is not None
+        and launcher.is_wanted
+        and all(buffer.adapter is backend for buffer in buffers)
+    )
+    narrows = is_jax and not jax.enable_x64.value
+    mode = Mode(place, backend.is_deterministic(), for_launcher, narrows)
+
+    remembered = _remembered_plan(op, mode, arguments)
+    if remembered:
+        plan = remembered[0]
+    else:
+        for buffer in buffers if for_launcher else ():
+            buffer.reader = functools.partial(_read, device, place)
+        plan = _plan(op, mode, arguments, buffers, backend, device)
+        if plan.check is None and not any(buffer.was_used for buffer in buffers):
+            remembered.append(plan)
+
+    program = _program(plan.program_key, backend, device)
+    if program.kernels is not None and stream is not None:
+        runs["launcher"] += 1
+        return launcher.run(program.kernels, program, plan, buffers, backend, device, stream)
+    adapters = {backend, *(buffer.adapter for buffer in buffers)}
+    if any(adapter.in_cuda_graph(device) for adapter in adapters):
+        action = f"run on XLA's own stream, since {program.refusal}"
+        raise not_capturable(action, "Make it outside the capture.")
+    runs["XLA"] += 1
+    with backend.keeping_current_gpu():
+        return xla.run(program, plan, buffers, backend, device, place)
+
+
+def can_be_captured(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> bool:
+    """Whether a call with `values`, in which tensors may hold no data, would only queue kernels."""
+
+    def refuse(buffer: Buffer) -> np.ndarray:
+        raise would_wait()
+
+    def stand_in(x: Tensor) -> Buffer:
+        spec = backend.spec(x)
+        return Buffer(backend, x, 0, spec.shape, spec.dtype, spec.ndim, reader=refuse)
+
+    if not launcher.is_wanted:
+        return False
+    arguments = [stand_in(v) if adapter_of_type(type(v)) is backend else v for v in values]
+    try:
+        mode = Mode(_place(backend, device), backend.is_deterministic(), True, False)
+        plan = _plan(op, mode, arguments, [], backend, device)
+    except (RuntimeError, TypeError, ValueError, IndexError, MemoryError):
+        return False  # If the fault is the arguments', the call itself will say so.
+    return plan.check is None and _program(plan.program_key, backend, device).kernels is not None
+
+
+@bounded(64)
+def _place(backend: Adapter, device: str) -> Place:
+    """The first call for a GPU starts JAX."""
+    _refuse_to_compile_in_a_graph(backend, device)
+    with backend.keeping_current_gpu():
+        return place_of(device)
+
+
+def _refuse_to_compile_in_a_graph(backend: Adapter, device: str) -> None:
+    if backend.in_cuda_graph(device):
+        raise not_capturable("compile a program", "Make the same call once before the capture.")
+
+
+def _argument(value: Any, backend: Adapter, device: str, place: Place) -> Any:
+    """A tensor on the device as a `Buffer`, any other as a NumPy array, and the rest as it is."""
+    adapter = adapter_of_type(type(value))
+    if adapter is None:
+        return value
+    if adapter.NAME == "numpy":
+        # NumPy's memory counts as the device's only in NumPy's own calls: XOPS_PATH=device.
+        is_here = adapter is backend and value.ndim > 0
+    else:
+        where = adapter.device(value)
+        is_here = where == device
+        if adapter.NAME == "jax":
+            is_here = value.sharding.device_set == {place.device}
+        if not is_here:
+            _refuse_second_accelerator(device, where, value)
+    return adapter.buffer(value) if is_here else adapter.to_host(value)
 
 
 def _refuse_second_accelerator(device: str, where: str, x: Tensor) -> None:
@@ -62,117 +138,81 @@ def _refuse_second_accelerator(device: str, where: str, x: Tensor) -> None:
         raise two_accelerators(device, where)
 
 
-def _run_call(
-    call: Call, op: Op, backend: Adapter, device: str, place: Place, streams: dict[Adapter, Stream]
-) -> Sequence[Tensor]:
-    is_jax, has_status = backend.NAME == "jax", call.check is not None
-    narrowed = op.indices if is_jax and not jax.enable_x64.value else ()
-    deterministic = backend.is_deterministic()
-    kernel = call.deterministic if deterministic and call.deterministic else call.kernel
-    signature, operands = lay_out(call.arrays, place)
-    modes = (deterministic, has_status, narrowed, is_jax, call.tuning.branches)
-    compiled = program(kernel, call.static, signature, op.x64, place, *modes)
-    results = call.results or compiled.results
-    if is_jax:
-        outputs = _launch(compiled, operands, place, streams)[0]
-        tensors = _for_jax(outputs, results, narrowed, place, call)
-        if call.check is not None:
-            call.check(np.asarray(outputs[-1]))
-        return tensors
-
-    # The caller allocates each result, as a vector if it is a bucket, for XLA to write into.
-    targets: list[Buffer] = []
-    for (shape, dtype), size, (_, wanted) in zip(
-        compiled.results, compiled.nbytes, results, strict=True
-    ):
-        allocated = (size // wanted.itemsize,) if call.results else shape
-        tensor, address = backend.empty(allocated, wanted, device)
-        targets += [Buffer(backend, tensor, address, shape, dtype, 0)]
-        operands += targets[-1:] if size else ()
-    outputs, capsules = _launch(compiled, operands, place, streams)
-
-    tensors = []
-    for target, output, capsule, result in zip(targets, outputs, capsules, results):  # noqa: B905
-        if 0 in target.shape or _dlpack.header(capsule).data == target.address:
-            tensor = target.tensor
-            tensors += [backend.leading(tensor, result[0]) if call.results else tensor]
-        else:
-            tensors += [_copy_out(backend, streams[backend], place, output, capsule, result)]
-    if call.check is not None:
-        # The call's one wait. Through JAX it takes 110 us on an H100, and through torch 30.
-        call.check(backend.to_host(backend.adopt(capsules[len(outputs) - 1])))
-    return tensors
+def _read(device: str, place: Place, buffer: Buffer) -> np.ndarray:
+    """A buffer's values by way of pinned memory. A framework's own copy waits twice."""
+    if buffer.adapter.in_cuda_graph(device):
+        raise would_wait()
+    with buffer.adapter.keeping_current_gpu():
+        gpu = launcher.trusted_gpu(place.device)
+    stream = buffer.adapter.stream(device).handle
+    if gpu is None or stream is None:
+        return buffer.adapter.to_host(buffer.tensor)
+    source = buffer if buffer.strides is None else row_major_copy(buffer)
+    return gpu.read(stream, source.address, source.shape, source.dtype)
 
 
-def _launch(
-    compiled: Any, operands: Sequence[Any], place: Place, streams: dict[Adapter, Stream]
-) -> tuple[Sequence[jax.Array], list[Any]]:
-    """Runs the program between the streams' waits. Gives its outputs, and their capsules."""
-    if _streams.held:
-        _streams.release()
-    for adapter in streams:
-        streams[adapter].precede(place.stream)
-    arrays = list(operands)
-    for i, operand in enumerate(operands):
-        if type(operand) is not Buffer:
-            continue
-        layout = _dlpack.layout(operand.shape, operand.dtype, place.dlpack)
-        if i and operand is operands[i - 1]:  # Two windows that coincide share one import.
-            arrays[i] = arrays[i - 1]
-        elif operand.adapter.NAME == "jax":
-            arrays[i] = _from_jax(operand, layout, place)
-        else:
-            arrays[i] = place.adopt(layout.capsule(operand.address))
-    capsules: list[Any] = []
-    try:
-        outputs = compiled.launch(arrays)
-        # An export makes its stream wait. The output backend's comes first, and gets every output.
-        for adapter in streams:
-            for output in outputs[:1] if capsules else outputs:
-                capsules += [place.export(output, streams[adapter].handle)]
-    except BaseException:
-        # After an interrupt no stream may be waiting, and yet the operands are about to be freed.
-        for operand in operands:
-            if type(operand) is Buffer:
-                operand.adapter.synchronize(operand.tensor)
-        raise
-    return outputs, capsules
-
-
-def _from_jax(buffer: Buffer, layout: _dlpack.Layout, place: Place) -> jax.Array:
-    whole = buffer.tensor
-    if (buffer.shape, buffer.dtype) == (whole.shape, whole.dtype):
-        return whole
-    return place.adopt(layout.impose(place.export(whole, place.stream), buffer.address))
-
-
-def _copy_out(
-    backend: Adapter, stream: Stream, place: Place, output: jax.Array, capsule: Any, result: Result
-) -> Tensor:
-    """XLA declined the caller's memory, as its CPU client always does, and wrote to its own."""
-    layout = _dlpack.layout(*result, place.dlpack)
-    tensor = backend.compact(backend.adopt(layout.impose(capsule)))
-    event = stream.record()
-    if event is not None:
-        _streams.hold(output, nbytes(output), event)
-    return tensor
-
-
-def _for_jax(
-    outputs: Sequence[jax.Array],
-    results: Sequence[Result],
-    narrowed: Sequence[int],
-    place: Place,
-    call: Call,
-) -> list[jax.Array]:
-    """The outputs, or their leading parts: to slice them would compile for each shape."""
-    arrays = []
-    for i, (output, (shape, dtype)) in enumerate(zip(outputs, results)):  # noqa: B905
-        layout = _dlpack.layout(shape, output.dtype if i in narrowed else dtype, place.dlpack)
+def _plan(
+    op: Op,
+    mode: Mode,
+    arguments: Sequence[Any],
+    buffers: list[Buffer],
+    backend: Adapter,
+    device: str,
+) -> Plan:
+    args = op.arguments(*arguments)
+    call = (op.eager and op.eager(args)) or op.plan(args)
+    if call.check is not None and backend.in_cuda_graph(device):
+        raise would_wait()
+    kernel = call.deterministic if mode.deterministic and call.deterministic else call.kernel
+    signature, operands, host_values = lay_out(call.arrays, buffers, mode.place.alignment)
+    has_status, has_branches = call.check is not None, call.tuning.branches
+    key = (kernel, call.static, signature, op.x64, op.indices, has_status, has_branches, mode)
+    results = []
+    for i, output in enumerate(_program(key, backend, device).results):
         if call.results:
-            output = place.adopt(layout.impose(place.export(output, place.stream)))
-        arrays.append(output)
-    buffers = [a for a in call.arrays if type(a) is Buffer and a.adapter.NAME == "jax"]
-    if any(buffer.tensor.committed for buffer in buffers):
-        return arrays
-    return list(map(_private_jax.uncommitted, arrays))
+            shape, dtype = call.results[i]
+            dtype = output.dtype if mode.narrows_indices and i in op.indices else dtype
+            results.append(Result(shape, dtype, nbytes(output) // dtype.itemsize))
+        else:
+            results.append(Result(output.shape, output.dtype, None))
+    return Plan(key, operands, host_values, results, call.check)
+
+
+def _program(key: tuple[Hashable, ...], backend: Adapter, device: str) -> DeviceProgram:
+    program = _programs.find(DeviceProgram, key)
+    if program is None:
+        _refuse_to_compile_in_a_graph(backend, device)
+        with backend.keeping_current_gpu():
+            program = _programs.add(DeviceProgram, key)
+    return program
+
+
+class _NoKeyError(Exception):
+    """An argument is large, or may change without a trace."""
+
+
+def _key_of(value: Any) -> Hashable:
+    """All that a plan can learn of an argument without reading the device."""
+    kind = type(value)
+    if kind in _EXACT_TYPES:
+        return kind.__name__, value
+    if kind is Buffer:
+        return value.shape, value.dtype, value.strides, value.address % ALIGNMENT
+    if kind is float:
+        return struct.pack("d", value)  # 0.0 and -0.0 are equal, and NaN equals nothing.
+    if kind in (list, tuple) and len(value) <= _LONGEST_LIST:
+        return kind.__name__, *map(_key_of, value)
+    raise _NoKeyError
+
+
+@bounded(1024)
+def _plans_for(*key: Hashable) -> list[Plan]:
+    return []
+
+
+def _remembered_plan(op: Op, mode: Mode, arguments: Sequence[Any]) -> list[Plan]:
+    """A list that holds, or is to hold, the plan of all calls like this one."""
+    try:
+        return _plans_for(op, mode, *map(_key_of, arguments))
+    except _NoKeyError:
+        return []

@@ -79,13 +79,13 @@ class Layout:
         block[0].data = address
         return _seal(block, _NAME, None)
 
-    def impose(self, capsule: object, address: int | None = None) -> object:
-        """Makes a capsule of JAX or TensorFlow show its memory, from `address` on, this way."""
+    def impose(self, capsule: object, offset: int = 0) -> object:
+        """Makes a capsule of JAX or TensorFlow show its memory this way, from byte `offset`."""
         theirs, ours = _open(capsule, _NAME)[0], self._header
         theirs.ndim, theirs.shape, theirs.strides = ours.ndim, ours.shape, ours.strides
         theirs.code, theirs.bits = ours.code, ours.bits
-        if address is not None:
-            theirs.data = address
+        if offset:
+            theirs.data += offset
         return capsule
 
 
@@ -102,8 +102,12 @@ def to_capsule(array: np.ndarray) -> object:
     return capsule
 
 
+def dtype_of(capsule: object) -> np.dtype:
+    fields = header(capsule)
+    return _DTYPES[fields.code, fields.bits]
+
+
 def to_array(capsule: object) -> np.ndarray:
     """A writable array over a row-major capsule. `np.from_dlpack` has no bfloat16."""
     fields = header(capsule)
-    dtype = _DTYPES[fields.code, fields.bits]
-    return array_at(fields.data, fields.shape[: fields.ndim], dtype, capsule)
+    return array_at(fields.data, fields.shape[: fields.ndim], dtype_of(capsule), capsule)

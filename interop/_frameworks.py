@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,6 +51,9 @@ class Adapter(Protocol):
     def compact(self, x: Tensor) -> Tensor:
         """A row-major copy in this framework's own memory, made on its current stream."""
 
+    def in_cuda_graph(self, device: str) -> bool:
+        """Whether the current stream is being captured."""
+
     # JAX's own arrays are XLA's already, and its adapter has none of the next four.
 
     def stream(self, device: str) -> Stream: ...
@@ -58,7 +62,10 @@ class Adapter(Protocol):
         """Aligned memory from this framework's allocator, and its address."""
 
     def leading(self, x: Tensor, shape: Shape) -> Tensor:
-        """The first elements of a vector from `empty`, with no copy. `x` is not used again."""
+        """The first elements of a vector from `empty`, with no copy. `x` is not used again.
+
+        Only for a framework whose streams have handles.
+        """
 
     def gpu_memory(self, device: str) -> int | None:
         """The bytes that a GPU has, if this framework can tell."""
@@ -96,6 +103,9 @@ class Adapter(Protocol):
     def gpu_count(self) -> int: ...
 
     def current_gpu(self) -> int: ...
+
+    def keeping_current_gpu(self) -> AbstractContextManager[Any]:
+        """For work in JAX, which leaves the last GPU that it has used as the thread's current."""
 
     def synchronize(self, x: Tensor) -> None: ...
 
@@ -212,3 +222,11 @@ def key_from(generator: Any) -> Any:
 def is_symbolic(x: Any) -> bool:
     adapter = adapter_of(x)
     return adapter is not None and adapter.is_symbolic(x)
+
+
+def in_cuda_graph(x: Any) -> bool:
+    """Whether `x` is a tensor on a GPU whose current stream is being captured."""
+    adapter = adapter_of(x)
+    if adapter is None or adapter.is_symbolic(x):
+        return False
+    return adapter.in_cuda_graph(adapter.device(x))

@@ -14,6 +14,9 @@ ALIGNMENT = 64
 CUDA_ALIGNMENT = 16
 """What XLA asks of an argument on a GPU."""
 
+XLA_ALIGNMENT = 256
+"""What its kernels assume of results and temporaries there. Every CUDA allocator gives as much."""
+
 # NumPy copies into huge pages from here, and XLA never: 20 ms against 50 for 69 MB.
 _STAGED_FROM = 4 << 20
 
@@ -47,6 +50,10 @@ def unsupported_dtype(dtype: object, framework: str = "xops") -> TypeError:
         f"{framework} cannot take a tensor of dtype {dtype}; expected bool, an integer, a float "
         "or a complex type that it has. Cast the tensor first."
     )
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def address_of(array: np.ndarray) -> int:

@@ -46,11 +46,28 @@ class Buffer:
     strides: tuple[int, ...] | None = None
     """In bytes. None is row-major."""
     step: int = 0
-    """For a window that starts inside its tensor: its start moves in steps of these bytes."""
+    """For a view that starts inside its tensor: its start moves in steps of these bytes."""
+    base: "Buffer | None" = None
+    """For a view, the buffer of the whole tensor."""
+    reader: Callable[["Buffer"], np.ndarray] | None = None
+    """Brings the values to the host, in place of the adapter."""
+    was_used: bool = False
+    """Whether a plan has read or copied the values, and so is not valid for other calls."""
+
+    def view(self, address: int, shape: Shape, dtype: np.dtype, step: int = 0) -> "Buffer":
+        """A row-major array in the same tensor's memory."""
+        view = Buffer(self.adapter, self.tensor, address, shape, dtype, len(shape), step=step)
+        view.base = self if self.base is None else self.base
+        return view
+
+    def read(self) -> np.ndarray:
+        """Waits for the device."""
+        self.was_used = True
+        return self.reader(self) if self.reader else self.adapter.to_host(self.tensor)
 
     def __bool__(self) -> bool:
         """A flag may come as a tensor."""
-        return bool(self.adapter.to_host(self.tensor))
+        return bool(self.read())
 
 
 class Tuning(NamedTuple):

@@ -1,13 +1,12 @@
-"""JAX's devices: their names, and the ways into and out of their memory."""
+"""JAX's devices: their names, and what DLPack and XLA need to know of them."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from interop import _dlpack, _private_jax, _runtime
+from interop import _dlpack, _runtime
 from interop._memory import ALIGNMENT, CUDA_ALIGNMENT
 
 
@@ -50,16 +49,13 @@ def gpu_named(name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Place:
-    """A JAX device, and the ways into and out of it."""
+    """A JAX device."""
 
     device: Any
     dlpack: tuple[int, int]
     """DLPack's device type and number."""
     alignment: int
-    stream: int | None
-    """This and the next two are `_private_jax.DlpackCalls`."""
-    adopt: Callable[[Any], jax.Array]
-    export: Callable[[jax.Array, int | None], Any]
+    """What XLA asks of an argument's address."""
 
 
 @functools.cache
@@ -67,10 +63,10 @@ def place_of(device: Any) -> Place:
     """For a JAX device, or for the name of another framework's."""
     if device == "cpu":
         _runtime.start()
-        device = _private_jax.dlpack_cpu()
+        device = jax.local_devices(backend="cpu")[0]
     elif isinstance(device, str):
         device = gpu_named(device)
     on_gpu = device.platform != "cpu"
     dlpack = (_dlpack.CUDA if on_gpu else _dlpack.CPU, device.local_hardware_id)
     alignment = CUDA_ALIGNMENT if on_gpu else ALIGNMENT
-    return Place(device, dlpack, alignment, *_private_jax.dlpack_calls(device, dlpack))
+    return Place(device, dlpack, alignment)

@@ -1,14 +1,13 @@
 """Every use of JAX's private interface. Each has a public fallback, taken if the call breaks."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from interop._memory import WIDE, aligned_empty
+from interop._memory import WIDE
 
 
 def _blocking_cpu() -> Any:
@@ -63,53 +62,6 @@ def put(array: np.ndarray, sharding: Any, committed: bool) -> jax.Array:
         return _chosen_put()(array, sharding, committed)
     with jax.enable_x64(True):
         return _chosen_put()(array, sharding, committed)
-
-
-DlpackCalls = tuple[int | None, Callable[[Any], jax.Array], Callable[[jax.Array, Any], Any]]
-"""`stream`, `adopt(capsule)` and `export(array, stream)`.
-
-What is adopted counts as ready once `stream` has come that far. If that is None, it must be ready.
-"""
-
-
-def _direct_dlpack(device: Any, dlpack: tuple[int, int]) -> DlpackCalls:
-    from jaxlib import _jax
-
-    stream = None if device.platform == "cpu" else device.get_stream_for_external_ready_events()
-    options = {"device": device, "stream": stream, "copy": False, "dl_device_type": dlpack[0]}
-    adopt = functools.partial(_jax.dlpack_managed_tensor_to_buffer, **options)
-    return stream, adopt, _jax.buffer_to_dlpack_managed_tensor
-
-
-def _public_dlpack(device: Any, dlpack: tuple[int, int]) -> DlpackCalls:
-    def adopt(capsule: Any) -> jax.Array:
-        producer: Any = types.SimpleNamespace(
-            __dlpack__=lambda **options: capsule, __dlpack_device__=lambda: dlpack
-        )
-        with jax.core.eval_context(), jax.enable_x64(True):
-            return jax.dlpack.from_dlpack(producer)
-
-    return None, adopt, lambda array, stream: array.__dlpack__(stream=stream)
-
-
-@functools.cache
-def _has_direct_dlpack() -> bool:
-    try:
-        _, adopt, export = _direct_dlpack(host_device(), (1, 0))
-        array = adopt(aligned_empty((1,), np.dtype(np.int64)).__dlpack__())
-        return array.dtype == np.int64 and '"dltensor"' in repr(export(array, None))
-    except (ImportError, AttributeError, TypeError, RuntimeError):
-        return False
-
-
-def dlpack_calls(device: Any, dlpack: tuple[int, int]) -> DlpackCalls:
-    """On an H100 the direct import takes 39 us against 155, and the export 14 against 31."""
-    return (_direct_dlpack if _has_direct_dlpack() else _public_dlpack)(device, dlpack)
-
-
-def dlpack_cpu() -> Any:
-    """The device that other frameworks' CPU tensors are adopted on."""
-    return host_device() if _has_direct_dlpack() else jax.local_devices(backend="cpu")[0]
 
 
 def _rewrapped(array: Any) -> jax.Array:

@@ -73,27 +73,30 @@ def make_room() -> None:
             gc.collect()
 
 
-def _add(make: Callable[..., Any], key: tuple[Hashable, ...]) -> _Entry:
+def find(make: Callable[..., Any], key: tuple[Hashable, ...]) -> Any:
+    """The program of `make(*key)`, or None if it has not been compiled."""
+    entry = _entries.get((make, key))
+    if entry is None:
+        return None
+    entry.last_used = _compiles
+    return entry.program
+
+
+def add(make: Callable[..., Any], key: tuple[Hashable, ...]) -> Any:
     global _compiles
     refuse_if_forked()
     make_room()
     program = make(*key)
     with _lock:
         _compiles += 1
-        entry = _Entry(program, getattr(program, "footprint", _UNKNOWN_BYTES), _compiles)
-        _entries[make, key] = entry
-    return entry
+        size = getattr(program, "footprint", _UNKNOWN_BYTES)
+        _entries[make, key] = _Entry(program, size, _compiles)
+    return program
 
 
 def cached(make: F) -> F:
     """Remembers the programs that `make` compiles."""
-
-    def program(*key: Hashable) -> Any:
-        entry = _entries.get((make, key)) or _add(make, key)
-        entry.last_used = _compiles
-        return entry.program
-
-    return cast(F, program)
+    return cast(F, lambda *key: find(make, key) or add(make, key))
 
 
 def held() -> list[Any]:

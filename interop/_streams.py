@@ -17,7 +17,7 @@ class Stream:
     """A framework's current stream on one device. This one has none: its work is done at once."""
 
     handle: int | None = None
-    """As DLPack names it. Where there is none, the host waits for XLA in the stream's place."""
+    """As DLPack and the CUDA driver name it. If there is none, the host waits for XLA instead."""
 
     def precede(self, other: int | None) -> None:
         """Makes the stream `other`, or else the host, wait for all that has been queued here."""
@@ -28,6 +28,15 @@ class Stream:
 
 
 NO_STREAM = Stream()
+
+
+def not_capturable(action: str, remedy: str) -> RuntimeError:
+    return RuntimeError(f"This call would {action}. A CUDA graph cannot capture that. {remedy}")
+
+
+def would_wait() -> RuntimeError:
+    remedy = "Pass check=False, and max_len where there is one. Give sizes as Python integers."
+    return not_capturable("wait for the GPU", remedy)
 
 
 class _Held(NamedTuple):

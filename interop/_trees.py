@@ -79,7 +79,7 @@ def refuse_listed(value: Any) -> None:
 def fetch(value: Array | Tensor) -> Any:
     """A concrete tensor as a NumPy array, and anything else as it is. Waits for its device."""
     if type(value) is Buffer:
-        return value.adapter.to_host(value.tensor)
+        return value.read()
     adapter = adapter_of_type(type(value))
     return value if adapter is None else adapter.to_host(value)
 

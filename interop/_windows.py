@@ -26,6 +26,7 @@ def is_row_major(x: Memory) -> bool:
 
 def row_major_copy(x: Buffer) -> Buffer:
     """Made by the tensor's own framework."""
+    x.was_used = True
     return x.adapter.buffer(x.adapter.compact(x.tensor))
 
 
@@ -48,12 +49,12 @@ def row_windows(x: Memory, rows: int, dtype: np.dtype) -> tuple[Memory, Memory, 
         if rows > 2 * size or rows * row_bytes <= ALIGNMENT:
             size = 1 << rows.bit_length() - 1
     shape = (size, row_bytes // dtype.itemsize)
-    first = Buffer(x.adapter, x.tensor, x.address, shape, dtype, 2)
+    first = x.view(x.address, shape, dtype)
     if size == rows:
         return first, first, rows
     address = x.address + (rows - size) * row_bytes
     step = row_bytes if ALIGNMENT % row_bytes else 0
-    return first, Buffer(x.adapter, x.tensor, address, shape, dtype, 2, step=step), rows
+    return first, x.view(address, shape, dtype, step), rows
 
 
 def placement(x: Memory) -> tuple[int, Sequence[int]]:
@@ -66,5 +67,5 @@ def placement(x: Memory) -> tuple[int, Sequence[int]]:
 def memory_at(x: Memory, address: int, count: int, dtype: np.dtype) -> Memory:
     """`count` elements from `address` on, in the memory that `x` keeps alive."""
     if isinstance(x, Buffer):
-        return Buffer(x.adapter, x.tensor, address, (count,), dtype, 1)
+        return x.view(address, (count,), dtype)
     return array_at(address, (count,), dtype, x)

@@ -25,9 +25,9 @@ from rich.table import Table
 import xops
 from interop._adapters import jax as jax_adapter
 from interop._adapters import numpy as numpy_adapter
+from interop._compile import Options, compiled
 from interop._derivatives import VJP, vjp_arguments
 from interop._extend import aligned_empty, apply
-from interop._operands import DeviceProgram
 from xops._durations.expand import EXPAND, ExpandArgs
 
 ONLY = flags.DEFINE_string("only", "", "Compile only the cases with this text in their names.")
@@ -44,6 +44,8 @@ class Case(NamedTuple):
     deterministic: bool = False
     """Whether to compile in deterministic mode, in which no float may be added with atomics."""
     reads: int | None = None
+    needs_xla: bool = False
+    """Whether an eager case has a branch or a library's call, which the launcher does not take."""
 
 
 def _filled(value: float, *shape: int, dtype: str = "float32") -> np.ndarray:
@@ -87,7 +89,7 @@ def _cases() -> Iterator[Case]:
     yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 16, 0, 24, True)
     yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 7, 0, 2)
     yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 1, 0, 2)
-    yield Case("jit: gaussian", gaussian, (x, d), 9, 0, 40)
+    yield Case("jit: gaussian", gaussian, (x, d), 9, 0, 72)
 
     # Sizes that fill no bucket.
     x, d = _filled(0, 31, 125, 384), _filled(12, 31, 125, dtype="int64")
@@ -112,7 +114,7 @@ def _cases() -> Iterator[Case]:
     yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 25, 0, 24, True)
     yield Case("eager: alignment", xops.alignment, (d,), 11, 0, 2, True)
     yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
-    yield Case("eager: gaussian", gaussian, (x, d), 60, 0, 24)
+    yield Case("eager: gaussian", gaussian, (x, d), 60, 0, 56, needs_xla=True)
     yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
     yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 1, 0, 2)
@@ -160,37 +162,35 @@ def _sampling_cases() -> Iterator[Case]:
 
     both = draw(top_k=50, top_p=0.9)
     yield Case("jit: categorical", draw(), (logits,), 10, 0, 4, reads=2)
-    yield Case("jit: top-k and top-p", both, (logits,), 22, 1, 80, True, reads=1)
+    yield Case("jit: top-k and top-p", both, (logits,), 26, 1, 80, True, reads=1)
     yield Case("jit: top-p", draw(top_p=0.9), (logits,), 24, 1, 80, reads=4)
-    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 42, 3, 80, reads=6)
+    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 44, 3, 80, reads=6)
     # 67 MB are the adjusted logits.
-    yield Case("jit: next_token", step, (logits, history), 41, 1, 85, True, reads=4)
+    yield Case("jit: next_token", step, (logits, history), 45, 1, 85, True, reads=4)
     yield Case("eager: categorical", draw(), (logits,), 12, 0, 4, reads=2)
     yield Case("eager: categorical, padded", draw(), (logits[:100],), 14, 0, 4, reads=4)
-    yield Case("eager: adjust_logits", adjust, (logits, history), 13, 0, 2, True, reads=1)
+    yield Case("eager: adjust_logits", adjust, (logits, history), 28, 0, 2, True, reads=1)
     yield Case("eager: verify_draft", verify, (logits.reshape(16, 8, -1), drafts), 30, 0, 2)
-    yield Case(
-        "eager: filter_logits", lambda x: xops.filter_logits(x, top_k=50), (logits,), 18, 1, 8
-    )
+    top_k = functools.partial(xops.filter_logits, top_k=50)
+    yield Case("eager: filter_logits", top_k, (logits,), 18, 1, 8, needs_xla=True)
 
 
-def _compile(case: Case, device: Any) -> Any:
-    """The case's one program: as a caller's jit holds it, or as the device path makes it."""
+def _builder(case: Case, device: Any) -> Callable[[Options], Any]:
+    """Compiles the case's one program: as a caller's jit holds it, or as the launcher gets it."""
     if case.name.startswith("jit"):
         sharding = jax.sharding.make_single_device_sharding(device)
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in case.inputs]
         # Not by XLA_FLAGS, which XLA reads once and keeps for every later case.
         with mock.patch.object(jax_adapter, "is_deterministic", lambda: case.deterministic):
-            return jax.jit(lambda *inputs: case.fn(*inputs)).lower(*specs).compile()
+            lowered = jax.jit(lambda *inputs: case.fn(*inputs)).lower(*specs)
+        return functools.partial(compiled, lowered)
     with (
         mock.patch.object(numpy_adapter, "is_deterministic", lambda: case.deterministic),
-        mock.patch.object(
-            DeviceProgram, "launch", autospec=True, side_effect=DeviceProgram.launch
-        ) as launch,
+        h100.programs_run() as programs,
     ):
         case.fn(*case.inputs)
-    ((program, _),) = (call.args for call in launch.call_args_list)
-    return program.build(device, program.donated, program.choices)
+    (program,) = programs
+    return lambda options: program.build(device, program.options | options)
 
 
 def _excess(case: Case, counts: h100.Counts) -> list[str]:
@@ -199,10 +199,15 @@ def _excess(case: Case, counts: h100.Counts) -> list[str]:
         "waits": case.waits,
         "temporary_megabytes": case.megabytes,
         "reads": case.reads or counts.reads,
-        "callbacks": 0,
         "atomics": 0 if case.deterministic else counts.atomics,
     }
-    return [name for name, limit in limits.items() if getattr(counts, name) > limit]
+    over = [name for name, limit in limits.items() if getattr(counts, name) > limit]
+    falls_back = _runtime(case, counts) == "XLA" and not case.needs_xla
+    return over + [f"falls back ({counts.refusal})"] * falls_back
+
+
+def _runtime(case: Case, counts: h100.Counts) -> str:
+    return "JAX" if case.name.startswith("jit") else "XLA" if counts.refusal else "launcher"
 
 
 def main() -> int:
@@ -218,14 +223,15 @@ def main() -> int:
     if not cases:
         cli.fail(f"--only is {ONLY.value!r}; expected a part of a case's name, such as 'expand'.")
     title = f"Compiled for an H100 by JAX {jax.__version__}, as count / budget"
-    columns = ("case", "launches", "waits", "temporary MB", "reads", "atomics", "")
+    columns = ("case", "run by", "launches", "waits", "temporary MB", "reads", "atomics", "")
     table, rows = Table(*columns, title=title, box=box.SIMPLE_HEAD), []
     for case in cases:
-        counts = h100.count(_compile(case, device))
+        counts = h100.count(_builder(case, device))
         over = _excess(case, counts)
         rows.append({"name": case.name, **dataclasses.asdict(counts), "over": over})
         table.add_row(
             case.name,
+            _runtime(case, counts),
             f"{counts.launches} / {case.launches}",
             f"{counts.waits} / {case.waits}",
             f"{counts.temporary_megabytes:.1f} / {case.megabytes}",

@@ -10,6 +10,7 @@ python scripts/run.py bench --op=expand
 import argparse
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -19,14 +20,10 @@ from pathlib import Path
 from harness import ROOT, builds
 
 CONSTRAINTS = ROOT / ".ci" / "constraints.txt"
-SCRIPTS = ("bench", "crosscheck", "soak", "gpu_report", "gpu_compile")
+COMMANDS = ("test", "test_reader", "bench", "crosscheck", "soak", "gpu_report", "gpu_compile")
 
-# The GPU compiler and ptxas, without CUDA's libraries. The budgets are for this version.
-COMPILER = [
-    *(f"{name}==0.11.2" for name in ("jax", "jax-cuda13-plugin", "jax-cuda13-pjrt")),
-    *(f"{name}==13.0.88" for name in ("nvidia-cuda-nvcc", "nvidia-nvvm")),
-    *("jaxtyping", "absl-py", "psutil", "rich"),
-]
+# The budgets of gpu_compile are for this version.
+COMPILER_JAX = "0.11.2"
 
 # For the tests. Its requirements would bring Triton, which only its CUDA kernels import.
 GRAMMAR = ["--no-deps", "xgrammar"]
@@ -77,25 +74,37 @@ def set_up_frameworks(chosen: builds.Builds, for_tests: bool) -> Path:
     return python_in(home)
 
 
-def compile_for_gpu(options: Sequence[str]) -> int:
+def compile_for_gpu(command: str, options: Sequence[str]) -> int:
+    """In an environment with the GPU compiler and ptxas, but without CUDA's libraries."""
     if sys.version_info < (3, 12):
-        sys.exit("error: gpu_compile needs Python 3.12 or later.")
-    home = ROOT / ".venv-compiler"
-    set_up(home, COMPILER)
+        sys.exit(f"error: {command} needs Python 3.12 or later.")
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--jax", default=COMPILER_JAX)
+    known, others = parser.parse_known_args(options)
+    if not re.fullmatch(r"newest|\d+(\.\d+)*", known.jax):
+        sys.exit(f"error: --jax is {known.jax!r}; expected a version, or newest.")
+    pin = "" if known.jax == "newest" else f"=={known.jax}"
+    home = ROOT / f".venv-compiler-{known.jax}"
+    packages = [f"jax{pin}", f"jax-cuda13-pjrt{pin}", "nvidia-cuda-nvcc==13.0.88"]
+    packages += ["nvidia-nvvm==13.0.88", "cuda-bindings", "cramjam", "protobuf", "jaxtyping"]
+    set_up(home, [*packages, "absl-py", "psutil", "rich", "pytest", "pytest-xdist", "hypothesis"])
     tools = [str(ptxas.parent) for ptxas in home.glob("lib/*/site-packages/nvidia/*/bin/ptxas")]
-    os.environ["PATH"] = os.pathsep.join([*tools, os.environ["PATH"]])
-    return subprocess.call([python_in(home), ROOT / "scripts" / "gpu_compile.py", *options])
+    os.environ.update(PATH=os.pathsep.join([*tools, os.environ["PATH"]]), JAX_PLATFORMS="cpu")
+    if command == "test_reader":
+        pytest = ["-m", "pytest", "--frameworks=numpy,jax", "-m", "compiler", "tests/compiler"]
+        return subprocess.call([python_in(home), *pytest, *others], cwd=ROOT)
+    return subprocess.call([python_in(home), ROOT / "scripts" / "gpu_compile.py", *others])
 
 
 def main(command: str = "", *options: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("error: xops needs Python 3.11 or later.")
-    if command not in ("test", *SCRIPTS):
-        sys.exit(f"error: expected test, {', '.join(SCRIPTS)}, and then that command's own flags.")
+    if command not in COMMANDS:
+        sys.exit(f"error: expected {', '.join(COMMANDS)}, and then that command's own flags.")
     # Packages are installed uncompiled, so that only what is imported gets compiled, and that once.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    if command == "gpu_compile":
-        return compile_for_gpu(options)
+    if command in ("gpu_compile", "test_reader"):
+        return compile_for_gpu(command, options)
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device", "-device", default="auto")

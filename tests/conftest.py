@@ -83,9 +83,10 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     # Unless they were asked for, over a thousand skips would hide those that matter.
-    if "gpu" not in config.getoption("markexpr") and not native.reaches("jax", "gpu"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    for mark in ["compiler"] if native.reaches("jax", "gpu") else ["compiler", "gpu"]:
+        if mark not in config.getoption("markexpr"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 def pytest_runtest_setup(item):

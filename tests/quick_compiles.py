@@ -55,7 +55,7 @@ def suspend(monkeypatch):
     _is_suspended, build = True, Program.build
     monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.setattr(
-        Program, "build", lambda *a: build(*a[:-1], [USUAL | choice for choice in (*a[-1], {})])
+        Program, "build", lambda self, device, options, *a: build(self, device, USUAL | options, *a)
     )
 
 

@@ -16,8 +16,9 @@ from harness.native import BFLOAT16, values
 
 from interop._adapters import numpy as numpy_adapter
 from interop._dispatch import apply
+from interop._launch import launcher, xla
+from interop._launch.program import DeviceProgram
 from interop._memory import KNOWN
-from interop._operands import DeviceProgram
 
 DTYPES = [
     np.dtype(name) for name in ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
@@ -58,6 +59,14 @@ def use_gpu_branches_on_the_device_path(monkeypatch):
             build(self, *args)
 
     monkeypatch.setattr(DeviceProgram, "__init__", traced)
+
+
+def spy_on_programs(monkeypatch):
+    """A list that gets each program that the device path runs, in either way."""
+    seen, by_xla, by_launcher = [], xla.run, launcher.run
+    monkeypatch.setattr(xla, "run", lambda *args: seen.append(args[0]) or by_xla(*args))
+    monkeypatch.setattr(launcher, "run", lambda *args: seen.append(args[1]) or by_launcher(*args))
+    return seen
 
 
 def random_bits(rng, shape, dtype):
@@ -143,7 +152,7 @@ def free_port():
 
 def run(*command, status=0, timeout=300, uses_tensorflows_xla=False, **environment):
     """Runs Python in a new process, and returns all that it printed."""
-    paths = os.pathsep.join(map(str, (ROOT, ROOT / "scripts")))
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "scripts", os.environ.get("PYTHONPATH", ROOT))))
     environment = ({} if uses_tensorflows_xla else quick_compiles.for_child()) | environment
     done = subprocess.run(
         [sys.executable, *map(str, command)],

@@ -1,5 +1,6 @@
 """JAX arrays and tracers."""
 
+import contextlib
 import os
 import re
 import sys
@@ -71,6 +72,10 @@ def buffer(x: jax.Array) -> Buffer:
 def compact(x: jax.Array) -> jax.Array:
     with jax.core.eval_context(), jax.enable_x64(True):
         return jnp.copy(x)
+
+
+def in_cuda_graph(device: str) -> bool:
+    return False
 
 
 def to_host(x: jax.Array) -> np.ndarray:
@@ -145,6 +150,9 @@ def gpu_count() -> int:
 
 def current_gpu() -> int:
     return 0
+
+
+keeping_current_gpu = contextlib.nullcontext
 
 
 def synchronize(x: jax.Array) -> None:

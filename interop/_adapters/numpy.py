@@ -1,5 +1,6 @@
 """NumPy arrays, and the lists that count as such."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,8 +73,8 @@ def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[np.ndarray, int]:
     return array, address_of(array)
 
 
-def leading(x: np.ndarray, shape: Shape) -> np.ndarray:
-    return np.ndarray(shape, x.dtype, x)
+def in_cuda_graph(device: str) -> bool:
+    return False
 
 
 def gpu_memory(device: str) -> int | None:
@@ -132,6 +133,9 @@ def gpu_count() -> int:
 
 def current_gpu() -> int:
     return 0
+
+
+keeping_current_gpu = contextlib.nullcontext
 
 
 def synchronize(x: np.ndarray) -> None:

@@ -42,6 +42,24 @@ def ours(op: Callable[..., Any], call: Callable[[Callable[..., Any]], Any]) -> E
     return Entry("xops", functools.partial(call, op), "xops", call=call)
 
 
+def replayed(name: str, call: Callable[[], Any]) -> Entry:
+    """A call on torch's CUDA tensors, captured at its first run and then replayed."""
+    torch = native.load("torch")
+
+    @functools.cache
+    def captured() -> tuple[Any, Any]:
+        call()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            return graph, call()
+
+    def run() -> Any:
+        graph, result = captured()
+        graph.replay()
+        return result
+
+    return Entry(f"{name}, in a CUDA graph", run, "context")
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """xops on torch tensors must be `factor` times as fast as the fastest row that matches."""

@@ -12,7 +12,17 @@ from harness import machine, native
 
 import xops
 from benchmarks import expand_peers as peers
-from benchmarks.cases import Case, Entry, Settings, Target, equals, label, ours, write_floor
+from benchmarks.cases import (
+    Case,
+    Entry,
+    Settings,
+    Target,
+    equals,
+    label,
+    ours,
+    replayed,
+    write_floor,
+)
 
 SMALL, LARGE, SINGLE = (8, 50, 80), (32, 128, 384), (1, 100, 384)
 # A result of 1 GB, and one so small that only the crossing counts.
@@ -155,6 +165,25 @@ def _channels_first(settings: Settings, shape: Sequence[int], backward: bool) ->
     return Case(title, entries, is_right, frames.nbytes * (1 + backward), [Target(_ANY, 1)])
 
 
+def _without_waiting(settings: Settings, shape: Sequence[int]) -> Case:
+    """On a GPU, with a known length: called, and replayed from a CUDA graph."""
+    x, d = inputs(settings, shape)
+    length = int(d.sum(1).max())
+    expected = xops.reference.expand(x, d)
+
+    def entries(name: str) -> Iterator[Entry]:
+        args = on_device(settings, name, x, d)
+        own = ours(xops.expand, lambda op: op(*args, max_len=length, check=False))
+        yield own
+        if name == "torch":
+            peer = functools.partial(peers.regulators(name)[peers.BEST], *args, max_len=length)
+            yield from (Entry(peers.BEST, peer), replayed("xops", own.run))
+            yield replayed(peers.BEST, peer)
+
+    title = f"expand {label(shape, x.dtype)}, max_len, unchecked"
+    return Case(title, entries, equals(expected), expected.nbytes, [Target(_TORCH, 1.3, "torch")])
+
+
 def _crossing(settings: Settings) -> Case:
     x, d = inputs(settings, TINY)
     options: dict[str, Any] = {"max_len": 128, "check": False}
@@ -178,11 +207,12 @@ def _on_the_device_path(settings: Settings, racing: Sequence[str]) -> Iterator[C
         return [Target(_TORCH, factor, "torch")] if settings.device == "gpu" else []
 
     yield _crossing(settings)
-    sizes = {LARGE: on_gpu(0.7)} | ({HUGE: on_gpu(1)} if settings.device == "gpu" else {})
+    sizes = {LARGE: on_gpu(1.3)} | ({HUGE: on_gpu(1)} if settings.device == "gpu" else {})
     yield from _by_size(settings, sizes)
     yield _with_backward(settings, LARGE, on_gpu(0.7))
     yield _ragged(settings, 300, racing, on_gpu(0.7))
     if settings.device == "gpu":
+        yield _without_waiting(settings, LARGE)
         yield _with_backward(settings, HUGE, on_gpu(1.5))
 
 
@@ -193,6 +223,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         floor = Target("the floor", 0.8 if settings.device == "gpu" else 0.6, role="floor")
         yield _forward(settings, settings.shape, [Target(_ANY, 1), floor])
         yield _with_backward(settings, settings.shape, [Target(_TORCH, 1, "torch")])
+        if settings.device == "gpu":
+            yield _without_waiting(settings, settings.shape)
         return
     if machine.path_on(settings.device) == "device":
         yield from _on_the_device_path(settings, racing)

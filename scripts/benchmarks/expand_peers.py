@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from harness import native
 
-Regulator = Callable[[Any, Any], Any]
+Regulator = Callable[..., Any]
 LOOP, IDIOM, BEST = "loop + matmul", "repeat + pad", "flat index + gather"
 
 
@@ -52,18 +52,19 @@ def _numpy(_: Any) -> dict[str, Regulator]:
     return {LOOP: loop, IDIOM: idiom, BEST: best}
 
 
-def torch_tokens(d: Any) -> Any:
+def torch_tokens(d: Any, length: int | None = None) -> Any:
     """Each frame's token, with padding one past the last, without leaving the device."""
     torch, ends = native.load("torch"), d.cumsum(1)
-    frames = torch.arange(int(ends[:, -1].max()), device=d.device).repeat(len(d), 1)
+    frames = torch.arange(length or int(ends[:, -1].max()), device=d.device).repeat(len(d), 1)
     return torch.searchsorted(ends, frames, right=True)
 
 
-def torch_index(d: Any) -> Any:
+def torch_index(d: Any, length: int | None = None) -> Any:
     torch = native.load("torch")
-    if d.is_cpu:
+    if d.is_cpu and length is None:
         return torch.from_numpy(flat_index(d.numpy()))
-    tokens, firsts = torch_tokens(d), torch.arange(0, d.numel(), d.shape[1], device=d.device)
+    tokens = torch_tokens(d, length)
+    firsts = torch.arange(0, d.numel(), d.shape[1], device=d.device)
     return torch.where(tokens < d.shape[1], tokens + firsts[:, None], d.numel())
 
 
@@ -72,9 +73,9 @@ def _torch(torch: Any) -> dict[str, Regulator]:
         rows = [row.repeat_interleave(counts, 0) for row, counts in zip(x, d, strict=True)]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
-    def best(x: Any, d: Any) -> Any:
+    def best(x: Any, d: Any, max_len: int | None = None) -> Any:
         rows = torch.cat([x.flatten(0, 1), x.new_zeros(1, x.shape[2])])
-        return rows.index_select(0, torch_index(d).ravel()).view(len(x), -1, x.shape[2])
+        return rows.index_select(0, torch_index(d, max_len).ravel()).view(len(x), -1, x.shape[2])
 
     return {LOOP: lambda x, d: loop_matrix(d, x.new_zeros) @ x, IDIOM: idiom, BEST: best}
 

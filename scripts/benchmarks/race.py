@@ -10,6 +10,7 @@ from typing import Any
 from harness import cli, machine, native
 
 from benchmarks.cases import Case, Entry, Settings, Target
+from interop import _device
 
 # A turn warms up for this long, and is then timed for as long. In a shorter one, the last
 # contestant's threads still spin, and this one's have not yet spread over the cores.
@@ -34,6 +35,8 @@ class Row:
     first_call: float | None = None
     compiles: int | None = None
     peak_bytes: int | None = None
+    run_by: str | None = None
+    """What ran xops's programs on a GPU: its "launcher", "XLA", or both."""
 
 
 @dataclasses.dataclass
@@ -59,6 +62,7 @@ class _Runner:
 
 def _admit(case: Case, entry: Entry, framework: str, device: str) -> _Runner:
     row, wait = Row(framework, entry.name, entry.role), native.waiter(framework, device)
+    runs_before = _device.runs.copy()
     try:
         with machine.compiles() as seen:
             start = time.perf_counter()
@@ -71,6 +75,8 @@ def _admit(case: Case, entry: Entry, framework: str, device: str) -> _Runner:
             raise
         row.note = f"failed: {(str(error).strip() or repr(error)).splitlines()[0][:50]}"
     else:
+        if device == "gpu":
+            row.run_by = " and ".join(_device.runs - runs_before) or None
         if entry.role != "floor":
             if native.device_of(result) != (entry.device or device):
                 row.note = "ran on the wrong device"

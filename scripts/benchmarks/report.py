@@ -44,7 +44,7 @@ def print_case(console: Console, result: Result, device: str) -> None:
             continue
         table.add_row(
             row["framework"],
-            row["name"],
+            row["name"] + (f" (by {row['run_by']})" if row.get("run_by") else ""),
             _time(row["median"]),
             f"{row['spread']:.0%}",
             _number(row["ratio"]),

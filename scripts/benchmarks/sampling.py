@@ -9,7 +9,7 @@ from scipy import special
 
 import xops
 from benchmarks import sampling_peers as peers
-from benchmarks.cases import Case, Entry, Settings, Target, label, ours
+from benchmarks.cases import Case, Entry, Settings, Target, label, ours, replayed
 
 BATCH = (64, 128256)
 _FASTEST = "the fastest peer"
@@ -47,6 +47,9 @@ def _one_draw(
         else:
             samplers = peers.plain(name, x)
         yield from (Entry(*sampler) for sampler in samplers.items())
+        if name == "torch" and settings.device == "gpu" and not filters:
+            yield replayed("xops", lambda: xops.categorical(logits=x, check=False))
+            yield replayed(peers.CUMSUM, samplers[peers.CUMSUM])
         if name == "torch":
             yield Entry("floor: one read", lambda: x.amax(), "floor")
 

@@ -3,14 +3,20 @@
 It needs JAX's CUDA plugin and `ptxas`, but no driver and no CUDA library.
 """
 
+import contextlib
 import dataclasses
-import math
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
-import jax
 from jax.experimental import topologies
+
+from interop._compile import Options
+from interop._launch import executable, launcher, xla
+from interop._launch.program import DeviceProgram
 
 # The H100 SXM's published limits, in the text form of XLA's GpuTargetConfigProto.
 _LIMITS = {
@@ -31,107 +37,64 @@ _LIMITS = {
     "l2_cache_size": 50 << 20,
     "device_memory_size": 84_929_347_584,
     "memory_bandwidth": 3_352_320_000_000,
-    "cuda_compute_capability": "{ major: 9 }",
 }
-
-# These only name or regroup memory.
-_NO_WORK = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
-_IN_PLACE = {"scatter", "dynamic-update-slice"}
-_PICKING = ("gather", "dynamic-slice", *_IN_PLACE)
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
-_VALUE = re.compile(r"%([\w.-]+) = (.*?) [a-z][a-z-]*\(")
-_OPCODE = re.compile(r" = .*? ([a-z][a-z-]*)\(")
+_FLOAT_ATOMIC = re.compile(r"\b(atom|red)\S*\.(b?f\d\d|cas)")
 
 
-def device() -> Any:
+def device(capability: tuple[int, int] = (9, 0)) -> Any:
+    """An H100, or one that has another card's instruction set."""
     limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
+    limits += " cuda_compute_capability: {{ major: {} minor: {} }}".format(*capability)
     target = (
         f'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
         f"gpu_device_info {{ {limits} }} "
         "dnn_version_info { major: 9 minor: 7 } runtime_version { major: 13 }"
     )
-    return topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices[
-        0
-    ]
+    topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
+    return topology.devices[0]
+
+
+@contextlib.contextmanager
+def programs_run() -> Iterator[list[DeviceProgram]]:
+    """The programs that the device path runs on the CPU. Each can be built for a GPU too."""
+    programs: list[DeviceProgram] = []
+    with mock.patch.object(xla, "run", side_effect=xla.run) as run:
+        yield programs
+    programs.extend(call.args[0] for call in run.call_args_list)
 
 
 @dataclasses.dataclass
 class Counts:
-    launches: int = 0
-    """Kernels and copies. A loop of known length counts each trip, and any other none."""
-    waits: int = 0
+    launches: int
+    """Kernels, copies, fills and library calls, but for those inside a branch or an open loop."""
+    waits: int
     """Branches, and loops of unknown length: the host must read a value before it can go on."""
-    atomics: int = 0
-    """Scatters that add floats, whose sums differ from run to run."""
-    reads: int = 0
-    """Passes over the largest input, or a copy of it. Picking out some of it is no pass."""
-    callbacks: int = 0
-    temporary_megabytes: float = 0
+    atomics: int
+    """Kernels that add floats with atomics, whose sums differ from run to run."""
+    reads: int
+    """Kernels that take memory of over half the size of the largest argument."""
+    temporary_megabytes: float
+    refusal: str | None
+    """Why the launcher must leave the program to XLA's runtime."""
 
 
-class _Step(NamedTuple):
-    name: str
-    opcode: str
-    line: str
-    callees: list[str]
-    operands: list[str]
-
-
-def _elements(types: str) -> int:
-    """Those of the largest array in a type such as `(f32[8,4], s32[])`."""
-    shapes = re.findall(r"\[([\d,]*)\]", types)
-    return max((math.prod(map(int, re.findall(r"\d+", s))) for s in shapes), default=0)
-
-
-def count(compiled: Any) -> Counts:
-    text = compiled.as_text()
-    bodies = {"" if entry else name: body for entry, name, body in _COMPUTATION.findall(text)}
-
-    def steps(name: str) -> Iterator[_Step]:
-        for line in bodies[name].splitlines():
-            found = _OPCODE.search(line)
-            if found and found[1] not in _NO_WORK:
-                named = re.findall(r"%([\w.-]+)", line[found.end() :])
-                callees = [callee for callee in named if callee in bodies]
-                yield _Step(line.split("%")[1].split()[0], found[1], line, callees, named)
-
-    sizes = {name: _elements(types) for name, types in _VALUE.findall(text)}
-    half = max(math.prod(x.shape) for x in jax.tree.leaves(compiled.args_info)) / 2
-
-    def large_operands(step: _Step) -> int:
-        return sum(sizes.get(name, 0) > half for name in set(step.operands))
-
-    def makes_a_pass(step: _Step) -> bool:
-        if step.opcode != "fusion":
-            return step.opcode not in _PICKING
-        inner = list(steps(step.callees[0]))
-        reduces = any(s.opcode in ("reduce", "reduce-window") and large_operands(s) for s in inner)
-        # A fusion computes only the elements that its result needs.
-        return reduces or (sizes[step.name] > half and not {s.opcode for s in inner} & _IN_PLACE)
-
-    def adds_floats(step: _Step) -> bool:
-        if step.opcode != "scatter":
-            return any(adds_floats(inner) for callee in step.callees for inner in steps(callee))
-        combiner = bodies[step.callees[0]]
-        is_unique = "unique_indices=true" in step.line
-        return not is_unique and bool(re.search(r"= (b?f|c)\d+\[\] add\(", combiner))
-
-    counts = Counts(temporary_megabytes=compiled.memory_analysis().temp_size_in_bytes / 1e6)
-
-    def visit(name: str, times: int) -> None:
-        for step in steps(name):
-            if step.opcode not in ("call", "while", "conditional"):
-                counts.launches += times
-                counts.reads += times * large_operands(step) * makes_a_pass(step)
-                counts.atomics += adds_floats(step)
-                counts.callbacks += bool(re.search('custom_call_target="[^"]*callback', step.line))
-                continue
-            known = re.search(r'known_trip_count":\{"n":"(\d+)', step.line)
-            trips = 1 if step.opcode == "call" else int(known[1]) if known else 0
-            counts.waits += step.opcode != "call" and not known
-            # With a known length, the host does not evaluate the condition.
-            for callee in re.findall(r"body=%([\w.-]+)", step.line) if known else step.callees:
-                visit(callee, times * trips)
-
-    visit("", 1)
-    return counts
+def count(build: Callable[[Options], Any]) -> Counts:
+    """For the program that `build(options)` compiles, with the launcher's options."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = build(launcher.OPTIONS | {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
+        found = executable.read(compiled.runtime_executable().serialize())
+        texts = [path.read_text() for path in Path(folder).glob("*.ptx")]
+    if not texts:
+        raise RuntimeError("XLA dumped no PTX, so its atomics cannot be counted.")
+    kernels = [kernel for text in texts for kernel in text.split(".entry ")[1:]]
+    half = max(found.sizes("argument")) / 2
+    launches = waits = reads = 0
+    for step, times in found.walk():
+        if isinstance(step, executable.Foreign) and step.waits:
+            waits += times
+        else:
+            launches += times
+            reads += times * any(part.size > half for part in executable.slices_of(step))
+    atomics = sum(bool(_FLOAT_ATOMIC.search(kernel)) for kernel in kernels)
+    megabytes = sum(found.sizes("scratch")) / 1e6
+    return Counts(launches, waits, atomics, reads, megabytes, found.refusal())

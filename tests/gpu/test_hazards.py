@@ -8,10 +8,9 @@ from harness.native import BFLOAT16, tensor, values
 from support import assert_close, assert_same, run_code
 
 import xops
-from interop import _streams
 from xops import interop, reference
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("runtime")]
 
 DURATIONS = np.array([[2, 0, 3, 1], [0, 1, 1, 0]])
 A_WHILE = 100_000_000
@@ -23,14 +22,6 @@ def on_gpu(differentiable):
     if not native.reaches(differentiable, "gpu"):
         pytest.skip(f"{differentiable} cannot reach the GPU")
     return differentiable
-
-
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("torch cannot reach the GPU")
-    return module
 
 
 @pytest.fixture
@@ -112,13 +103,14 @@ def test_an_input_that_is_dropped_at_once(torch, copy):
         del junk
 
 
-def test_torch_counts_the_results_and_gets_their_memory_back(torch):
+def test_torch_counts_the_results_and_gets_their_memory_back(torch, runtime):
     x, durations = torch.ones(128, 192, 1024, device="cuda"), torch.full((128, 192), 10).cuda()
     before, card = torch.cuda.memory_allocated(), jax.devices()[0]
+    in_xla = card.memory_stats()["bytes_in_use"]
     results = [xops.expand(x, durations) for _ in range(3)]
     assert 1 <= (torch.cuda.memory_allocated() - before) / (3 * results[0].nbytes) <= 1.3
-    assert not _streams.held, "XLA declined torch's memory, and the results were copied"
-    assert (card.memory_stats() or {}).get("bytes_in_use", 0) < results[0].nbytes
+    if runtime == "launcher":
+        assert card.memory_stats()["bytes_in_use"] <= in_xla
     del results
     xops.clear_cache()
     assert torch.cuda.memory_allocated() == before
@@ -167,15 +159,6 @@ def test_a_seeded_row_draws_the_same_alone_in_a_batch_and_on_the_cpu(on_gpu, opt
 
     whole = draw(slice(None), "gpu")
     assert whole == [draw(slice(i, i + 1), "gpu")[0] for i in range(16)] == draw(slice(None), "cpu")
-
-
-def test_a_capture_is_refused_and_the_next_call_works(torch, copy):
-    x = torch.ones(64, 65536, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        doubled = x * 2
-        with pytest.raises(RuntimeError, match="reduce-overhead"):
-            copy(doubled)
-    assert torch.equal(copy(x), x)
 
 
 def test_reduce_overhead_sees_each_new_input(torch, copy):

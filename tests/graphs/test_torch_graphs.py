@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import weakref
 
 import pytest
 import torch
@@ -372,3 +373,13 @@ def test_an_exported_sampler_draws_afresh(strict):
     torch.export.save(torch.export.export(module, example, strict=strict), stored)
     sample = torch.export.load(stored).module()
     assert sample(*example).tolist() != sample(*example).tolist()
+
+
+def test_the_operator_keeps_no_tensor_until_a_collection():
+    compiled = torch.compile(lambda x: xops.select(x, 0, 1), backend="aot_eager", fullgraph=True)
+    compiled(torch.ones(3))
+    x = torch.ones(3)
+    alive = weakref.ref(x)
+    compiled(x)
+    del x
+    assert alive() is None

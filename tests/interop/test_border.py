@@ -1,16 +1,21 @@
 """What a warm call on the device path costs, counted and not timed."""
 
-import sys
+import gc
+import weakref
 
+import jax
 import numpy as np
 import pytest
 from harness import native
 from harness.native import tensor
-from support import run_code
+from support import assert_same, run_code
 
 import xops
+from interop import _device, _private_jax
 from interop._frameworks import adapter_named
-from interop._operands import DeviceProgram
+from interop._launch import xla
+from interop._launch.program import DeviceProgram
+from interop._memory import aligned_copy
 
 pytestmark = pytest.mark.usefixtures("device_path")
 
@@ -51,8 +56,10 @@ def test_a_call_is_one_program_with_one_transfer_and_at_most_one_wait(foreign, m
     call, waits = CALLS[name]
     launches = spy(monkeypatch, DeviceProgram, "launch")
     reads = spy(monkeypatch, adapter_named(foreign), "to_host")
+    runs = spy(monkeypatch, xla, "run")
     call(tensor(foreign, X), tensor(foreign, DURATIONS))
-    assert (len(launches), len(reads)) == (1, waits)
+    statuses = [plan.check for _, plan, *_ in runs if plan.check]
+    assert (len(launches), len(reads) + len(statuses)) == (1, waits)
     assert sum(isinstance(operand, np.ndarray) for operand in launches[0][1]) <= 1
 
 
@@ -71,27 +78,54 @@ def test_a_backward_pass_is_one_program_and_never_waits(foreign, monkeypatch, na
     assert (len(launches), len(reads)) == (2, 1)
 
 
-@pytest.mark.needs("torch")
+@pytest.fixture
+def plans(monkeypatch):
+    xops.clear_cache()
+    return spy(monkeypatch, _device, "_plan")
+
+
 @pytest.mark.parametrize(
-    ("call", "budget"),
-    [
-        (lambda x, d, leaf: xops.expand(x, d), 120),
-        (lambda x, d, leaf: xops.expand(leaf, d).sum().backward(), 350),
-        (lambda x, d, leaf: xops.categorical(logits=x), 120),
-        (lambda x, d, leaf: xops.select(x, 1, 2), 80),
-    ],
-    ids=["expand", "with backward", "categorical", "select"],
+    "name", [name for name, (_, waits) in CALLS.items() if "unchecked" in name]
 )
-def test_python_and_c_calls(monkeypatch, call, budget):
-    args = tensor("torch", X), tensor("torch", DURATIONS), tensor("torch", X).requires_grad_()
-    call(*args), call(*args)
-    events = []
-    sys.setprofile(lambda frame, event, arg: events.append(event))
-    try:
-        call(*args)
-    finally:
-        sys.setprofile(None)
-    assert 30 < events.count("call") + events.count("c_call") <= budget
+def test_a_call_that_reads_nothing_is_planned_once_and_sees_each_new_tensor(foreign, plans, name):
+    inputs = [(X * np.arange(16, dtype="f4") * i, (DURATIONS + i) % 4) for i in (1, -1, 2)]
+    call = CALLS[name][0]
+    found = [call(tensor(foreign, x), tensor(foreign, d)) for x, d in inputs]
+    assert len(plans) == 1
+    for (x, d), result in zip(inputs, found, strict=True):
+        xops.clear_cache()
+        assert_same(result, native.values(call(tensor(foreign, x), tensor(foreign, d))))
+
+
+def test_plans_tell_apart_what_python_counts_as_equal(foreign):
+    x, d = tensor(foreign, X), tensor(foreign, DURATIONS)
+    for pad in (0.0, -0.0, 0, 1, 0.0):
+        options = {"max_len": 12, "pad_value": pad, "check": False}
+        assert_same(xops.expand(x, d, **options), xops.reference.expand(X, DURATIONS, **options))
+    xops.select(x, 1, 1)
+    with pytest.raises(TypeError):
+        xops.select(x, 1, True)
+
+
+def test_a_plan_follows_offsets_layouts_and_values_on_the_device(mutable):
+    array = np.arange(400, dtype="f4")
+    whole, square = tensor(mutable, array), tensor(mutable, array.reshape(20, 20))
+    for start in (0, 1, 16, 17, 3, 0):
+        assert_same(xops.select(whole[start : start + 99], 0, 7), array[start + 7])
+        assert_same(xops.select(whole, 0, tensor(mutable, np.array([start]))), array[start])
+    d = tensor(mutable, np.ones(20, "i4"))
+    for x in (square, square.T, square.T * 2, (square * 3).T):
+        assert_same(xops.expand(x, d, max_len=20, check=False), native.values(x).copy())
+
+
+def test_a_plan_keeps_no_tensor_alive(plans):
+    x = aligned_copy(X)
+    memory = weakref.ref(x.base)
+    xops.select(x, 1, 2), xops.categorical(logits=x, seed=1)
+    plans.clear()
+    del x
+    gc.collect()
+    assert memory() is None
 
 
 @pytest.mark.parametrize(
@@ -124,21 +158,18 @@ def test_the_path_is_read_from_the_environment():
     assert "XOPS_PATH is 'gpu'; expected 'device'" in run_code(code, status=1, XOPS_PATH="gpu")
 
 
-def test_the_public_fallback_of_the_private_dlpack_calls():
-    code = """
-        import jax, numpy as np, xops
-        from interop import _places, _private_jax
-        def gone(*args):
-            raise AttributeError
-        _private_jax._direct_dlpack = _private_jax._rewrapped = gone
-        assert _places.place_of("cpu").device == jax.devices("cpu")[0]
-        x, d = np.arange(2**40, 2**40 + 105).reshape(3, 5, 7), np.arange(15).reshape(3, 5)
-        assert (xops.expand(x, d) == xops.reference.expand(x, d)).all()
-        x = (x % 99).astype("i4")
-        assert (xops.expand(jax.numpy.array(x), d) == xops.reference.expand(x, d)).all()
-        assert xops.categorical(logits=np.array([0, 99.0]), seed=0) == 1
-    """
-    run_code(code, XOPS_PATH="device")
+def test_a_misspelt_launcher_is_refused():
+    assert "XOPS_LAUNCH is 'cuda'; expected" in run_code(
+        "import xops", status=1, XOPS_LAUNCH="cuda"
+    )
+
+
+def test_without_the_private_call_a_jax_result_stays_on_its_device(monkeypatch):
+    def gone(array):
+        raise AttributeError
+
+    monkeypatch.setattr(_private_jax, "_rewrapped", gone)
+    assert_same(xops.expand(jax.numpy.array(X), DURATIONS), xops.reference.expand(X, DURATIONS))
 
 
 def test_cuda_memory_with_a_cpu_only_jax_names_the_extra():

@@ -1,4 +1,4 @@
-"""The device path's memory, with streams that are simulated and events that complete late."""
+"""Memory on the path through XLA's runtime, with streams that are simulated and events that complete late."""
 
 import ctypes
 import weakref
@@ -11,8 +11,8 @@ from support import assert_same
 import xops
 from interop import _streams
 from interop._frameworks import adapter_named
-from interop._operands import DeviceProgram
-from interop._places import place_of
+from interop._launch import launcher
+from interop._launch.program import DeviceProgram
 from xops import interop, reference
 
 pytestmark = pytest.mark.usefixtures("device_path")
@@ -111,21 +111,18 @@ def test_every_stream_precedes_the_launch_and_waits_for_it(foreign, mutable, mon
     names = [foreign] if mutable in ("numpy", foreign) else [foreign, mutable]
     for name in names:
         LateStream(adapter_named(name), monkeypatch, log).handle = name
-    place, backend = place_of("cpu"), adapter_named(foreign)
+    monkeypatch.setattr(launcher, "is_wanted", False)
+    array_type = type(tensor("jax", X))
 
-    def export(array, handle, export=place.export):
-        log.append(f"{handle} waits")
-        return export(array, None)
+    def export(array, stream, export=array_type.__dlpack__):
+        log.append(f"{stream} waits")
+        return export(array)
 
-    def empty(*args, empty=backend.empty):
-        log.append("allocate")
-        return empty(*args)
-
-    monkeypatch.setitem(vars(place), "export", export)
-    monkeypatch.setattr(backend, "empty", empty)
-    xops.expand(tensor(foreign, X), tensor(mutable, DURATIONS))
-    before, after = ([f"{name} {verb}" for name in names] for verb in ("precedes", "waits"))
-    assert log == ["allocate", *before, "launch", *after, "allocate"]
+    monkeypatch.setattr(array_type, "__dlpack__", export)
+    xops.expand(tensor(foreign, X), tensor(mutable, DURATIONS), max_len=4, check=False)
+    before, after = log[: log.index("launch")], log[log.index("launch") + 1 :]
+    assert set(before) == {f"{name} precedes" for name in names}
+    assert set(after) == {f"{name} waits" for name in names}
 
 
 def test_an_interrupt_after_the_launch_waits_before_anything_is_freed(foreign, monkeypatch):
@@ -138,52 +135,18 @@ def test_an_interrupt_after_the_launch_waits_before_anything_is_freed(foreign, m
     monkeypatch.setattr(adapter_named(foreign), "synchronize", waited.append)
     with pytest.raises(KeyboardInterrupt):
         xops.select(tensor(foreign, X), 0, 0)
-    assert [tuple(x.shape) for x in waited] == [X.shape, X.shape[1:]]
-
-
-@pytest.fixture
-def donations(monkeypatch):
-    """Makes XLA accept the caller's memory, as it does on a GPU. Lists the addresses."""
-    addresses = []
-
-    def launch(self, arrays, launch=DeviceProgram.launch):
-        homes, place = list(arrays[len(self.inputs) :]), place_of("cpu")
-        aliases = [place.adopt(place.export(home, None)) for home in homes]
-        spares = [np.zeros(home.shape, home.dtype) for home in homes]
-        outputs = list(launch(self, [*arrays[: len(self.inputs)], *spares]))
-        for i in [i for i, size in enumerate(self.nbytes) if size]:
-            source, outputs[i] = outputs[i].block_until_ready(), aliases.pop(0)
-            addresses.append(outputs[i].unsafe_buffer_pointer())
-            ctypes.memmove(addresses[-1], source.unsafe_buffer_pointer(), source.nbytes)
-        return outputs
-
-    monkeypatch.setattr(DeviceProgram, "launch", launch)
-    return addresses
+    assert [tuple(x.shape) for x in waited] == [X.shape]
 
 
 @pytest.mark.parametrize("dtype", ["f4", BFLOAT16, "?", "i4", "c16"], ids=str)
-def test_results_lie_in_the_memory_that_the_caller_allocated(framework, donations, dtype):
-    if framework == "jax":
-        pytest.skip("its memory is XLA's")
-    x = X.astype(dtype)
-    given = tensor(framework, x)
-    results = [*xops.expand(given, DURATIONS, return_lengths=True), xops.select(given, 1, 2)]
-    expected = [*reference.expand(x, DURATIONS, return_lengths=True), x[:, 2]]
-    assert [adapter_named(framework).layout(result)[0] for result in results] == donations
-    for result, wanted in zip(results, expected, strict=True):
-        assert_same(result, wanted, framework)
-    assert not _streams.held
-
-
-def test_a_result_in_the_callers_memory_may_be_changed_before_backward(mutable, donations):
+@pytest.mark.parametrize("shape", [(2, 3), (0, 3), ()], ids=str)
+def test_a_bucket_from_the_frameworks_allocator_begins_with_its_result(mutable, dtype, shape):
     if mutable == "numpy":
-        pytest.skip("NumPy has no gradients")
-    x = tensor(mutable, X)
-    x.requires_grad = True
-    frames = xops.expand(x, DURATIONS)
-    frames.add_(frames.detach() * 0 + 1)
-    frames.sum().backward()
-    assert_same(x.grad, np.broadcast_to(DURATIONS[..., None], X.shape).astype("f4"))
+        pytest.skip("the launcher allocates in torch and Paddle")
+    adapter, expected = adapter_named(mutable), np.ones(shape, dtype)
+    bucket, address = adapter.empty((8,), expected.dtype, "cpu")
+    ctypes.memmove(address, expected.tobytes(), expected.nbytes)
+    assert_same(adapter.leading(bucket, shape), expected, mutable)
 
 
 @pytest.mark.needs("torch")

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import xops
-from interop import _operands, _programs
+from interop import _programs
 from interop._adapters import numpy as numpy_adapter
 from interop._extend import Call, Op, Tuning, apply
+from interop._launch import program
 
 COUNT = 8
 
@@ -103,7 +104,7 @@ def accepted(device_path, monkeypatch):
 
 def test_this_xla_knows_the_options_for_a_cuda_graph(accepted):
     increment(10)
-    assert accepted == [_operands.CUDA_GRAPH]
+    assert accepted == [program.CUDA_GRAPH]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_this_xla_knows_the_options_for_a_cuda_graph(accepted):
 def test_without_them_a_program_is_compiled_plainly_and_stays_deterministic(
     accepted, monkeypatch, unknown
 ):
-    monkeypatch.setattr(_operands, "CUDA_GRAPH", unknown)
+    monkeypatch.setattr(program, "CUDA_GRAPH", unknown)
     monkeypatch.setattr(numpy_adapter, "is_deterministic", lambda: True)
     increment(10)
     assert accepted == [{"xla_gpu_deterministic_ops": True}]

@@ -8,15 +8,24 @@ from harness.machine import compiles
 from harness.native import BFLOAT16
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_same, gradients, layouts, numeric_gradient, tensor
+from support import (
+    assert_close,
+    assert_same,
+    gradients,
+    layouts,
+    numeric_gradient,
+    spy_on_programs,
+    tensor,
+)
 
 import xops
-from interop import _op, _operands
+from interop import _op
+from interop._launch.program import DeviceProgram
 from interop._memory import aligned_empty
 from xops import _buckets, reference
 from xops._durations import bucket_kernels, gaussian
 
-CPU_BRANCHES = _operands.DeviceProgram.__init__
+CPU_BRANCHES = DeviceProgram.__init__
 
 
 @pytest.fixture
@@ -210,10 +219,7 @@ def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
     x = aligned_empty((33 * 65 * 256 + 4,), np.dtype("f4"))[4:].reshape(33, 65, 256)
     x[...], d = 1, np.full((33, 65), 7, "i4")
     # The CPU's compiler is the one that is asked, so it gets the CPU's branches.
-    monkeypatch.setattr(_operands.DeviceProgram, "__init__", CPU_BRANCHES)
-    launched, launch = [], _operands.DeviceProgram.launch
-    monkeypatch.setattr(
-        _operands.DeviceProgram, "launch", lambda p, a: launched.append(p) or launch(p, a)
-    )
+    monkeypatch.setattr(DeviceProgram, "__init__", CPU_BRANCHES)
+    launched = spy_on_programs(monkeypatch)
     assert op(x, d).nbytes >= 16 << 20
-    assert peak(launched[0]._executable) <= 1.3 * peak(jax.jit(op).lower(x, d).compile())
+    assert peak(launched[0].executable) <= 1.3 * peak(jax.jit(op).lower(x, d).compile())

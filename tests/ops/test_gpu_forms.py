@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 from harness import ROOT, native
 from harness.native import BFLOAT16, values
-from support import assert_close, assert_same, gradients, tensor
+from support import assert_close, assert_same, gradients, spy_on_programs, tensor
 
 import xops
 from interop import _dispatch
-from interop._operands import DeviceProgram
 from xops import reference
 
 RNG = np.random.default_rng(0)
@@ -99,8 +98,7 @@ def test_the_frameworks_deterministic_mode_takes_sums_with_no_atomics(
 ):
     frames = np.moveaxis(RNG.integers(-3, 4, (3, LENGTH, 4)).astype(dtype), 1, axis)
     sums = reference.pool_by_duration(frames, DURATIONS, axis=axis, reduce="sum")
-    launched, launch = [], DeviceProgram.launch
-    monkeypatch.setattr(DeviceProgram, "launch", lambda p, a: launched.append(p) or launch(p, a))
+    launched = spy_on_programs(monkeypatch)
 
     def expand(x):
         return xops.expand(x, DURATIONS, axis=axis, max_len=LENGTH)

@@ -16,6 +16,8 @@ from xops import _u64 as u64
 from xops import reference
 from xops._sampling import random
 
+pytestmark = pytest.mark.statistical
+
 SUSPECT = 1e-4
 
 

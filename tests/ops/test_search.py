@@ -13,13 +13,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import assert_indices, assert_same, layouts, tensor
 
 import xops
-from interop import _operands
 from interop._adapters import numpy as numpy_adapter
+from interop._launch.program import DeviceProgram
 from interop._memory import aligned_copy
 from xops import reference
 from xops._durations import search, search_cpu
 
-CPU_BRANCHES = _operands.DeviceProgram.__init__
+CPU_BRANCHES = DeviceProgram.__init__
 RNG = np.random.default_rng(0)
 # Small whole numbers add up exactly in any precision, and tie often.
 SCORES = RNG.integers(-2, 1, (8, 70, 40)).astype("f4")
@@ -45,7 +45,7 @@ EXPECTED = np.array(list(map(looped, SCORES, TOKENS, FRAMES)))
 @pytest.fixture(autouse=True)
 def rolled(placement, monkeypatch):
     """The GPU's unrolled form is slow to compile on the CPU, so one test alone takes it."""
-    monkeypatch.setattr(_operands.DeviceProgram, "__init__", CPU_BRANCHES)
+    monkeypatch.setattr(DeviceProgram, "__init__", CPU_BRANCHES)
 
 
 def traced(scores, tokens, frames):

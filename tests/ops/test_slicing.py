@@ -98,10 +98,10 @@ def test_patterns_equal_the_reference(frameworks, path, case, dtype):
 @given(patterns(negative=False), st.data())
 def test_patterns_and_select_equal_torchs(case, data):
     x = tensor("torch", counting(case[0]))
-    assert_same(xops.as_strided(x, *case[1:]), x.as_strided(*case[1:]).numpy())
+    assert_same(xops.as_strided(x, *case[1:]), values(x.as_strided(*case[1:])))
     dim = data.draw(st.integers(-x.ndim, x.ndim - 1))
     index = data.draw(st.integers(-x.shape[dim], x.shape[dim] - 1))
-    assert_same(xops.select(x, dim, index), x.select(dim, index).numpy())
+    assert_same(xops.select(x, dim, index), values(x.select(dim, index)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, BFLOAT16])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from interop._extend import ALIGNMENT, Array, Buffer, Call, Shape, row_windows
+from interop._extend import ALIGNMENT, Array, Buffer, Call, Shape, row_major_copy, row_windows
 from xops._buckets import FINE, MOST_ROWS, OCTAVES, bucket, result_bucket, vector
 from xops._checks import INT64
 from xops._durations import bucket_kernels as kernels
@@ -71,7 +71,7 @@ def segment_sum(
 ) -> Call:
     if type(x) is Buffer and x.address % ALIGNMENT and x.adapter.device(x.tensor) == "cpu":
         # Before a scatter the CPU would copy both windows, which hold up to twice as much.
-        x = x.adapter.buffer(x.adapter.compact(x.tensor))
+        x = row_major_copy(x)
     first, last, count = row_windows(x, flat.frames, x.dtype)
     slots = result_bucket(flat.slots, flat.series * flat.width * x.dtype.itemsize, OCTAVES, 16)
     in_order = kernels.pool_in_order(levels_for(flat.length))

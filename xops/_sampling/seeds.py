@@ -13,6 +13,7 @@ from interop._extend import (
     bounded,
     fetch,
     fresh_key,
+    in_cuda_graph,
     is_key,
     is_symbolic,
     key_from,
@@ -34,6 +35,11 @@ def _from_generator(data: Tensor, generator: Any) -> Any:
         raise TypeError(
             "seed is a generator that this graph cannot advance, so every run would draw the same. "
             "Pass a key, or integers for seed and step."
+        )
+    if key is not None and in_cuda_graph(data) and not in_cuda_graph(key):
+        raise TypeError(
+            "seed is a generator on the host, so every replay of this CUDA graph would draw the "
+            "same. Pass no seed, or tensors on the GPU for seed and step."
         )
     return key
 

@@ -1,5 +1,6 @@
 """The memory of Paddle tensors."""
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -23,6 +24,7 @@ from interop._memory import (
     unsupported_dtype,
 )
 from interop._op import Buffer, Shape, Spec
+from interop._streams import would_wait
 from interop._weak import WeakRegistry
 
 NAME = "paddle"
@@ -60,6 +62,11 @@ def _dtype(x: Any) -> np.dtype:
     return _NUMPY_DTYPE[x.dtype]
 
 
+def _require(dtype: np.dtype) -> None:
+    if dtype not in PADDLE_DTYPE:
+        raise unsupported_dtype(dtype, "Paddle")
+
+
 def spec(x: Any) -> Spec:
     return Spec(tuple([None if n < 0 else n for n in x.shape]), _dtype(x))
 
@@ -87,8 +94,14 @@ def _refuse_symbol(x: Any) -> None:
         )
 
 
+def in_cuda_graph(device: str) -> bool:
+    return device != "cpu" and paddle.device.is_current_stream_capturing()
+
+
 def to_host(x: Any) -> np.ndarray:
     if device(x) != "cpu":
+        if in_cuda_graph(device(x)):
+            raise would_wait()
         x = x.cpu()
     shape, dtype = x.shape, _dtype(x)
     if 0 in shape:
@@ -108,8 +121,7 @@ def host_refusal(array: np.ndarray) -> str | None:
 
 def from_host(array: np.ndarray) -> Any:
     """Not by DLPack: see `adopt`. And NumPy's deleter can deadlock a static graph's threads."""
-    if array.dtype not in PADDLE_DTYPE:
-        raise unsupported_dtype(array.dtype, "Paddle")
+    _require(array.dtype)
     if not array.size:
         return empty(array.shape, array.dtype, "cpu")[0]
     if not array.flags.c_contiguous:
@@ -157,8 +169,7 @@ def compact(x: Any) -> Any:
 
 
 def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
-    if dtype not in PADDLE_DTYPE:
-        raise unsupported_dtype(dtype, "Paddle")
+    _require(dtype)
     place = _CPU if device == "cpu" else paddle.CUDAPlace(gpu_number(device))
     x = paddle.empty(list(shape), PADDLE_DTYPE[dtype], device=place)
     return x, 0 if 0 in shape else x.data_ptr()
@@ -198,12 +209,14 @@ def export(x: Any) -> Any:
 def adopt(producer: Any) -> Any:
     """Paddle keeps one deleter for each address, so a second import would leak the first."""
     if not hasattr(producer, "__dlpack__"):
+        _require(_dlpack.dtype_of(producer))
         return paddle.from_dlpack(producer)
     kind, gpu = producer.__dlpack_device__()
     stream = None
     if kind == _dlpack.CUDA:
         stream = paddle.device.current_stream(paddle.CUDAPlace(gpu)).stream_base.raw_stream or 1
     capsule = producer.__dlpack__(stream=stream)
+    _require(_dlpack.dtype_of(capsule))
     fields = _dlpack.header(capsule)
     address, form = fields.data, (fields.code, fields.bits, fields.shape[: fields.ndim])
     first = _IMPORTS.get(address)
@@ -247,6 +260,9 @@ def gpu_count() -> int:
 def current_gpu() -> int:
     kind, _, gpu = paddle.device.get_device().partition(":")
     return int(gpu) if kind == "gpu" else 0
+
+
+keeping_current_gpu = contextlib.nullcontext
 
 
 def synchronize(x: Any) -> None:

@@ -1,9 +1,10 @@
 """The memory of TensorFlow tensors and variables."""
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,9 +112,13 @@ share = to_host
 host_refusal = row_major_refusal
 
 
+def _require(dtype: np.dtype) -> None:
+    if dtype not in TF_DTYPE:
+        raise unsupported_dtype(dtype, "TensorFlow")
+
+
 def from_host(array: np.ndarray) -> Any:
-    if array.dtype not in TF_DTYPE:
-        raise unsupported_dtype(array.dtype, "TensorFlow")
+    _require(array.dtype)
     # Axes of length 1 may carry any stride, and a misaligned pointer aborts the process.
     array = aligned_copy(array) if array.size == 0 else array.reshape(-1).reshape(array.shape)
     return tf.experimental.dlpack.from_dlpack(_dlpack.to_capsule(array))
@@ -146,6 +151,7 @@ def adopt(producer: Any) -> Any:
         # TensorFlow names no stream for the producer to order, so the data must be complete.
         producer.block_until_ready()
         producer = producer.__dlpack__()
+    _require(_dlpack.dtype_of(producer))
     place = _dlpack.header(producer).device
     if place[0] == _dlpack.CUDA:
         place[1] = _own_number(place[1])
@@ -165,6 +171,18 @@ def _scope(device: str) -> Any:
     return tf.device(f"/GPU:{_own_number(int(device.removeprefix('cuda:')))}")
 
 
+@contextlib.contextmanager
+def _allocating(nbytes: int, device: str) -> Iterator[None]:
+    try:
+        with _scope(device):
+            yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError(
+            f"TensorFlow has no room for {nbytes / 2**30:,.1f} GiB on {device}. "
+            "Use a smaller batch."
+        ) from error
+
+
 def _copy_to(x: Any, to: str) -> Any:
     """As float32 words: on a GPU, `DeepCopy` lacks most dtypes, and int32 stays on the host."""
     found = spec(x)
@@ -173,7 +191,7 @@ def _copy_to(x: Any, to: str) -> Any:
     # The last word may end past the tensor, but not past its cache line.
     count = -(-math.prod(found.shape) * found.dtype.itemsize // 4)
     words = _read_as(x, (count,), np.dtype(np.float32))
-    with _scope(to):
+    with _allocating(4 * count, to):
         return _read_as(tf.raw_ops.DeepCopy(x=words), found.shape, found.dtype)
 
 
@@ -189,32 +207,30 @@ def _read_as(x: Any, shape: Shape, dtype: np.dtype) -> Any:
 
 
 def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
-    if dtype not in TF_DTYPE:
-        raise unsupported_dtype(dtype, "TensorFlow")
+    _require(dtype)
     # On a GPU it has `Empty` for few dtypes, and each size must fit int32.
     lines = math.prod(shape) * dtype.itemsize // 256 + 1
-    try:
-        with _scope(device):
-            words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
-    except tf.errors.ResourceExhaustedError as error:
-        raise MemoryError(
-            f"TensorFlow has no room for {lines / 2**22:,.1f} GiB on {device}. Use a smaller batch."
-        ) from error
+    with _allocating(256 * lines, device):
+        words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
     return _read_as(words, shape, dtype), layout(words)[0]
 
 
-def leading(x: Any, shape: Shape) -> Any:
-    return _read_as(x, shape, _NUMPY_DTYPE[x.dtype])
+def in_cuda_graph(device: str) -> bool:
+    return False
 
 
 class _WholeDevice(Stream):
     """TensorFlow names no stream, so the host waits in its place."""
 
+    _is_idle = False
+
     def precede(self, other: int | None) -> None:
-        self.record()
+        if not self._is_idle:
+            self.record()
 
     def record(self) -> Event | None:
         tf.test.experimental.sync_devices()
+        self._is_idle = True
         return None
 
 
@@ -263,6 +279,9 @@ def gpu_count() -> int:
 
 def current_gpu() -> int:
     return _gpus()[0]
+
+
+keeping_current_gpu = contextlib.nullcontext
 
 
 def synchronize(x: Any) -> None:

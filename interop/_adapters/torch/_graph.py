@@ -1,14 +1,16 @@
-"""Any op as one custom operator, `xops::call`, for torch.compile and torch.export."""
+"""Any op as a custom operator, `xops::call`, for torch.compile and torch.export."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from interop._adapters.torch import _saved
 from interop._adapters.torch._recipe import decode, encode
 from interop._adapters.torch._tensors import ADAPTER, TORCH_DTYPE, no_values, spec
+from interop._device import can_be_captured
 from interop._dispatch import run
 from interop._op import Op
 
@@ -25,16 +27,26 @@ def is_capturing() -> bool:
 
 
 def call(op: Op, args: Sequence[Any]) -> Sequence[torch.Tensor]:
-    return operator(*encode(op, args))
+    tensors, sizes, recipe = encode(op, args)
+    chosen = _capturable if not sizes and _fits_a_cuda_graph(op, args, tensors) else _operator
+    return chosen(tensors, sizes, recipe)
 
 
-# XLA launches on its own stream, which a CUDA graph would not capture.
-@torch.library.custom_op("xops::call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def operator(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
+def _fits_a_cuda_graph(op: Op, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether torch.compile may capture the call. At other sizes it might be another program."""
+    return (
+        not torch.compiler.is_exporting()
+        and len(tensors) == sum(isinstance(arg, torch.Tensor) for arg in args)
+        and all(x.is_cuda and is_fake(x) and x.device == tensors[0].device for x in tensors)
+        and all(type(size) is int for x in tensors for size in x.shape)
+        and can_be_captured(ADAPTER, str(tensors[0].device), op, args)
+    )
+
+
+def _run(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
     return list(run_now(*decode(tensors, sizes, recipe)))
 
 
-@operator.register_fake
 def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[torch.Tensor]:
     for tensor in tensors:
         # torch sends a call here if any one of its tensors is on meta.
@@ -69,4 +81,13 @@ def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, Any, None]
     return grads, ctx.no_sizes, None
 
 
-operator.register_autograd(_backward, setup_context=_setup)
+def _define(name: str, tags: Sequence[torch.Tag]) -> Any:
+    operator = torch.library.custom_op(name, _run, mutates_args=(), tags=tags)
+    operator.register_fake(_fake)
+    operator.register_autograd(_backward, setup_context=_setup)
+    return operator
+
+
+# Exported programs hold the first. A call through it may wait for the GPU, or run on XLA's stream.
+_operator = _define("xops::call", [torch.Tag.cudagraph_unsafe])
+_capturable = _define("xops::capturable_call", [])

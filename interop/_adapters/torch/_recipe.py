@@ -20,23 +20,25 @@ VERSION = 2
 """Version 2 adds floats that come as tensors. A recipe without one is still written as 1."""
 
 
-def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
-    tensors: list[torch.Tensor] = []
-    sizes: list[Any] = []
-    versions = [1]
+class _Encoder:
+    # A recursive closure would be a reference cycle, and keep the tensors until a collection.
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.sizes: list[Any] = []
+        self.version = 1
 
-    def entry(arg: Any) -> Any:
+    def entry(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
-            tensors.append(arg)
-            return {"tensor": len(tensors) - 1}
+            self.tensors.append(arg)
+            return {"tensor": len(self.tensors) - 1}
         if isinstance(arg, torch.SymInt):
-            sizes.append(arg)
-            return {"size": len(sizes) - 1}
+            self.sizes.append(arg)
+            return {"size": len(self.sizes) - 1}
         if isinstance(arg, torch.SymFloat):
             # To read it would fix the graph to this value. Arithmetic keeps it an input.
-            tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * arg)
-            versions.append(2)
-            return {"float": len(tensors) - 1}
+            self.tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * arg)
+            self.version = 2
+            return {"float": len(self.tensors) - 1}
         if isinstance(arg, torch.SymBool):
             return bool(arg)
         if adapter_of(arg) is not None:
@@ -44,9 +46,9 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             return {"array": [array.dtype.name, array.shape, array.tobytes().hex()]}
         if isinstance(arg, list | tuple | range):
             refuse_listed(list(arg))
-            return [entry(item) for item in arg]
+            return [self.entry(item) for item in arg]
         if isinstance(arg, Spec):
-            return {"spec": [arg.dtype.name, entry(arg.shape)]}
+            return {"spec": [arg.dtype.name, self.entry(arg.shape)]}
         if isinstance(arg, Op):
             return {"op": arg.name}
         if isinstance(arg, complex):
@@ -58,8 +60,11 @@ def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], 
             "string or a list of them."
         )
 
-    call = {"op": entry(op), "args": list(map(entry, args))}
-    return tensors, sizes, json.dumps({"version": max(versions), **call})
+
+def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
+    encoder = _Encoder()
+    call = {"op": encoder.entry(op), "args": list(map(encoder.entry, args))}
+    return encoder.tensors, encoder.sizes, json.dumps({"version": encoder.version, **call})
 
 
 @bounded(1024)
@@ -70,25 +75,26 @@ def _parse(recipe: str) -> Any:
     return parsed
 
 
-def decode(tensors: Sequence[Any], sizes: Sequence[Any], recipe: str) -> tuple[Op, Sequence[Any]]:
-    def value(entry: Any) -> Any:
-        if isinstance(entry, list):
-            return tuple(map(value, entry))
-        if not isinstance(entry, dict):
-            return entry
-        ((kind, body),) = entry.items()
-        if kind == "tensor":
-            return tensors[body]
-        if kind == "float":
-            is_real = type(tensors[body]) is torch.Tensor
-            return tensors[body].item() if is_real else tensors[body]
-        if kind == "size":
-            return sizes[body]
-        if kind == "array":
-            return np.frombuffer(bytes.fromhex(body[2]), DTYPES[body[0]]).reshape(body[1])
-        if kind == "spec":
-            return Spec(value(body[1]), DTYPES[body[0]])
-        return published(body) if kind == "op" else complex(*body)
+def _value(tensors: Sequence[Any], sizes: Sequence[Any], entry: Any) -> Any:
+    if isinstance(entry, list):
+        return tuple(_value(tensors, sizes, item) for item in entry)
+    if not isinstance(entry, dict):
+        return entry
+    ((kind, body),) = entry.items()
+    if kind == "tensor":
+        return tensors[body]
+    if kind == "float":
+        is_real = type(tensors[body]) is torch.Tensor
+        return tensors[body].item() if is_real else tensors[body]
+    if kind == "size":
+        return sizes[body]
+    if kind == "array":
+        return np.frombuffer(bytes.fromhex(body[2]), DTYPES[body[0]]).reshape(body[1])
+    if kind == "spec":
+        return Spec(_value(tensors, sizes, body[1]), DTYPES[body[0]])
+    return published(body) if kind == "op" else complex(*body)
 
+
+def decode(tensors: Sequence[Any], sizes: Sequence[Any], recipe: str) -> tuple[Op, Sequence[Any]]:
     parsed = _parse(recipe)
-    return value(parsed["op"]), value(parsed["args"])
+    return _value(tensors, sizes, parsed["op"]), _value(tensors, sizes, parsed["args"])

@@ -12,7 +12,7 @@ _external = functools.cache(torch.cuda.ExternalStream)
 
 class _CudaStream(Stream):
     def __init__(self, device: str) -> None:
-        self._stream = torch.cuda.current_stream(device)
+        self._stream = torch.cuda.current_stream(int(device.removeprefix("cuda:")))
         # DLPack calls the default stream 1.
         self.handle = self._stream.cuda_stream or 1
 
@@ -30,9 +30,4 @@ def stream(device: str) -> Stream:
     if device == "cpu":
         return NO_STREAM
     refuse_other_devices(device)
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "xops cannot run while a CUDA graph is being captured, since XLA has its own stream. "
-            'Call it outside torch.cuda.graph, or use torch.compile(mode="reduce-overhead").'
-        )
     return _CudaStream(device)

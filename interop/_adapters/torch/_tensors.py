@@ -18,6 +18,7 @@ from interop._memory import (
     unsupported_dtype,
 )
 from interop._op import Buffer, Shape, Spec
+from interop._streams import would_wait
 
 NAME = "torch"
 MUTABLE = HAS_VIEWS = True
@@ -93,6 +94,10 @@ def _with_memory(x: torch.Tensor) -> torch.Tensor:
     return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
 
 
+def in_cuda_graph(device: str) -> bool:
+    return device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
+
+
 def to_host(x: torch.Tensor) -> np.ndarray:
     """Not `x.numpy()`, after which the caller could never resize the storage of `x`."""
     is_plain = type(x) in PLAIN_TYPES and x.layout is torch.strided and not x.is_nested
@@ -107,6 +112,8 @@ def to_host(x: torch.Tensor) -> np.ndarray:
         return to_host(_with_memory(x))
     _refuse_sparse(x)
     _refuse_stand_in(x)
+    if in_cuda_graph(device(x)):
+        raise would_wait()
     return share(whole(x).detach().to("cpu", copy=True))
 
 
@@ -221,6 +228,10 @@ def gpu_count() -> int:
 
 def current_gpu() -> int:
     return torch.cuda.current_device()
+
+
+def keeping_current_gpu() -> Any:
+    return torch.cuda.device(current_gpu() if torch.cuda.is_initialized() else -1)
 
 
 def synchronize(x: torch.Tensor) -> None:
