@@ -12,7 +12,7 @@ import numpy as np
 from interop import _programs, _runtime
 from interop._cache import bounded
 from interop._compile import nbytes, raise_if_out_of_memory
-from interop._frameworks import PLAIN, Adapter, adapter_of_type, two_accelerators
+from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of_type, two_accelerators
 from interop._launch import launcher, xla
 from interop._launch.plan import Plan, Result, lay_out
 from interop._launch.program import DeviceProgram, Mode
@@ -25,6 +25,9 @@ from interop._windows import row_major_copy
 
 runs: collections.Counter[str] = collections.Counter()
 """How many programs the "launcher" and "XLA" have each run, for the benchmark to report."""
+
+_capturable: dict[Hashable, DeviceProgram] = {}
+"""Programs that a framework's compiler may capture at any time, when they could not be compiled."""
 
 _EXACT_TYPES = frozenset((type(None), bool, int, str, Op, Spec))
 _LONGEST_LIST = 32
@@ -45,7 +48,7 @@ def _run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequen
     if is_jax:
         place = place_of(*first_jax_array(values).sharding.device_set)
     else:
-        place = _place(backend, device)
+        place = _place(backend.NAME, device)
     arguments = [v if type(v) in PLAIN else _argument(v, backend, device, place) for v in values]
     buffers = [argument for argument in arguments if type(argument) is Buffer]
     # Other frameworks' tensors have streams of their own, which XLA's path orders by events.
@@ -94,16 +97,21 @@ def can_be_captured(backend: Adapter, device: str, op: Op, values: Sequence[Any]
         return False
     arguments = [stand_in(v) if adapter_of_type(type(v)) is backend else v for v in values]
     try:
-        mode = Mode(_place(backend, device), backend.is_deterministic(), True, False)
+        mode = Mode(_place(backend.NAME, device), backend.is_deterministic(), True, False)
         plan = _plan(op, mode, arguments, [], backend, device)
     except (RuntimeError, TypeError, ValueError, IndexError, MemoryError):
         return False  # If the fault is the arguments', the call itself will say so.
-    return plan.check is None and _program(plan.program_key, backend, device).kernels is not None
+    program = _program(plan.program_key, backend, device)
+    if plan.check is not None or program.kernels is None:
+        return False
+    _capturable[plan.program_key] = program
+    return True
 
 
-@bounded(64)
-def _place(backend: Adapter, device: str) -> Place:
+@functools.cache
+def _place(framework: str, device: str) -> Place:
     """The first call for a GPU starts JAX."""
+    backend = adapter_named(framework)
     _refuse_to_compile_in_a_graph(backend, device)
     with backend.keeping_current_gpu():
         return place_of(device)
@@ -179,7 +187,7 @@ def _plan(
 
 
 def _program(key: tuple[Hashable, ...], backend: Adapter, device: str) -> DeviceProgram:
-    program = _programs.find(DeviceProgram, key)
+    program = _programs.find(DeviceProgram, key) or _capturable.get(key)
     if program is None:
         _refuse_to_compile_in_a_graph(backend, device)
         with backend.keeping_current_gpu():

@@ -62,7 +62,7 @@ class Adapter(Protocol):
         """Aligned memory from this framework's allocator, and its address."""
 
     def leading(self, x: Tensor, shape: Shape) -> Tensor:
-        """The first elements of a vector from `empty`, with no copy. `x` is not used again.
+        """The first elements of a vector from `empty`. `x` is not used again.
 
         Only for a framework whose streams have handles.
         """
@@ -134,7 +134,6 @@ _MOST_TYPES = 512
 SCALARS = frozenset((type(None), bool, int, float, str))
 PLAIN = SCALARS | {list, tuple}
 """Most arguments are of these types, which a hot loop can pass over without a call."""
-_BY_TYPE: dict[type, Adapter | None] = dict.fromkeys(PLAIN)
 _LOADED: dict[str, Any] = {}
 
 
@@ -170,15 +169,16 @@ adapter_of_type: Callable[[type], Adapter | None] = functools.lru_cache(_MOST_TY
 """For code that torch.compile never reads. It warns of such a cache."""
 
 
+@runs_while_compiling
+def _framework_of(cls: type) -> str | None:
+    adapter = adapter_of_type(cls)
+    return None if adapter is None else adapter.NAME
+
+
 def adapter_of(x: object) -> Adapter | None:
     """The adapter for `x`, or None if it is no tensor."""
-    cls = type(x)
-    if cls in _BY_TYPE:
-        return _BY_TYPE[cls]
-    found = _find_adapter(cls)
-    if len(_BY_TYPE) < _MOST_TYPES:
-        _BY_TYPE[cls] = found
-    return found
+    name = None if type(x) in PLAIN else _framework_of(type(x))
+    return None if name is None else adapter_named(name)
 
 
 def two_accelerators(first: str, second: str) -> ValueError:

@@ -20,6 +20,7 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
+_MOST_UNUSED = 128
 _STAGING_BYTES = 1 << 20
 _STORE_BYTES = 2048
 # A graph would read a copy's source again at each replay, but it keeps a kernel's parameters.
@@ -95,7 +96,9 @@ class Gpu:
         _checked(driver.cuCtxPopCurrent())
 
     def load(self, executable: Executable) -> "Kernels":
-        self.unload_unused()
+        # Unloading waits for the whole GPU, which spoils another thread's capture. So it is rare.
+        if sum(owner() is None for owner, _ in self._modules) >= _MOST_UNUSED:
+            self.unload_unused()
         kept = (kernels for kernels in list(self.captured) if kernels.executable == executable)
         return next(kept, None) or Kernels(self, executable)
 

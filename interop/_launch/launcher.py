@@ -147,7 +147,7 @@ def run(
     tensors, result_addresses = [], []
     for shape, dtype, room in plan.results:
         tensor, address = backend.empty(shape if room is None else (room,), dtype, device)
-        tensors.append(tensor if room is None else backend.leading(tensor, shape))
+        tensors.append(tensor)
         result_addresses.append(address)
 
     # One more tensor holds the host's values, the status and XLA's temporaries. It is dropped at
@@ -169,4 +169,8 @@ def run(
         status = program.outputs[-1]
         plan.check(kernels.gpu.read(stream, start + status_at, status.shape, status.dtype))
     del scratch
-    return tensors
+    # Only now: under some of Paddle's settings, the leading part is a copy.
+    return [
+        tensor if result.room is None else backend.leading(tensor, result.shape)
+        for tensor, result in zip(tensors, plan.results, strict=True)
+    ]

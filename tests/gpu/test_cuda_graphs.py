@@ -144,3 +144,14 @@ def test_an_exported_program_holds_the_stored_operator(torch, inputs):
     for strict in (False, True):
         code = str(torch.export.export(Model(), inputs, strict=strict).run_decompositions().graph)
         assert "xops.call." in code and "capturable" not in code
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_reduce_overhead_needs_no_compile_as_it_records(torch, is_transposed):
+    torch.compiler.reset()
+    model = torch.compile(lambda x: xops.select(x, 1, 1) + 1, mode="reduce-overhead")
+    x = torch.arange(300.0, device="cuda")[4 * is_transposed :][:256].view(16, 16)
+    x = x.T if is_transposed else x
+    for _ in range(4):
+        assert torch.equal(model(x), x[:, 1] + 1)
+        xops.clear_cache()

@@ -383,3 +383,13 @@ def test_the_operator_keeps_no_tensor_until_a_collection():
     compiled(x)
     del x
     assert alive() is None
+
+
+def test_a_first_compile_in_a_new_process_is_the_only_one():
+    run_code("""
+        import torch, xops
+        compiled = torch.compile(lambda x: xops.select(x, 0, 1), backend="aot_eager", fullgraph=True)
+        compiled(torch.ones(3))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(torch.ones(3))
+    """)

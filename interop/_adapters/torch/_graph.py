@@ -39,6 +39,8 @@ def _fits_a_cuda_graph(op: Op, args: Sequence[Any], tensors: Sequence[torch.Tens
         and len(tensors) == sum(isinstance(arg, torch.Tensor) for arg in args)
         and all(x.is_cuda and is_fake(x) and x.device == tensors[0].device for x in tensors)
         and all(type(size) is int for x in tensors for size in x.shape)
+        # torch records the graph on aligned copies of the inputs, which must take the same program.
+        and all(x.is_contiguous() and x.storage_offset() == 0 for x in tensors)
         and can_be_captured(ADAPTER, str(tensors[0].device), op, args)
     )
 

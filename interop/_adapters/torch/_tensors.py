@@ -95,7 +95,10 @@ def _with_memory(x: torch.Tensor) -> torch.Tensor:
 
 
 def in_cuda_graph(device: str) -> bool:
-    return device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
+    if not device.startswith("cuda:"):
+        return False
+    with torch.cuda.device(int(device.removeprefix("cuda:"))):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def to_host(x: torch.Tensor) -> np.ndarray:
