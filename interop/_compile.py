@@ -17,6 +17,8 @@ _BYTES_PER_CHARACTER = 24
 
 Options = dict[str, Any]
 
+_refused: set[tuple[str, Any]] = set()
+
 
 def raise_if_out_of_memory(error: Exception) -> None:
     """Turns an allocator's failure into a `MemoryError`."""
@@ -47,13 +49,15 @@ def nbytes(spec: Any) -> int:
 
 def compiled(lowered: Any, options: Options) -> Any:
     """XLA's options come and go with its versions, so any that it refuses are left out."""
+    known = dict(option for option in options.items() if option not in _refused)
     try:
-        return lowered.compile(options)
+        return lowered.compile(known)
     except RuntimeError as error:
-        others = {name: value for name, value in options.items() if name not in str(error)}
-        if others == options:
+        named = {option for option in known.items() if option[0] in str(error)}
+        if not named:
             raise
-        return compiled(lowered, others)
+        _refused.update(named)
+        return compiled(lowered, known)
 
 
 class Program:

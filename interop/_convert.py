@@ -20,7 +20,7 @@ from interop._memory import (
 )
 from interop._op import Tensor
 from interop._spelling import read_copy, read_device, read_float_type
-from interop._trees import map_leaves
+from interop._trees import map_inside
 
 
 def to(
@@ -38,7 +38,8 @@ def to(
     dtype('int64')
 
     Args:
-        tree: A tensor, or dicts, lists, tuples and named tuples of them. Other leaves stay.
+        tree: A tensor, or dicts, lists, tuples, dataclasses and JAX pytrees of them. Other
+            leaves stay.
         framework: "numpy", "jax", "torch", "paddle" or "tensorflow". None keeps each one's own.
         device: In any framework's spelling, or "auto": this rank's GPU, or else the CPU.
         dtype: A float type for the floating-point leaves. Indices and masks keep theirs.
@@ -76,7 +77,7 @@ def to(
             through = _through_host if by_host else _through_dlpack
             return through(source, x, target, goal, want, sharing)
 
-    moved = map_leaves(move, tree)
+    moved = map_inside(move, tree)
     if narrowed and not jax.enable_x64.value:
         warnings.warn(
             f"JAX holds this {' and '.join(sorted(narrowed))} data whole, but narrows it to 32 "

@@ -30,9 +30,23 @@ from interop._memory import (
     may_overlap,
     row_major_strides,
 )
-from interop._op import Array, Buffer, Call, Kernel, Op, Shape, Spec, Tensor, Tuning, publish
+from interop._op import (
+    Array,
+    Buffer,
+    Call,
+    Kernel,
+    LocalCall,
+    Op,
+    Shape,
+    Spec,
+    Tensor,
+    Tuning,
+    first_row,
+    publish,
+)
 from interop._spelling import dtype_name, read_copy
 from interop._standard import Size, StandardOps, Symbol
+from interop._stored import migrates
 from interop._trees import fetch, is_key, leaves, snapshot
 from interop._windows import is_row_major, memory_at, placement, row_major_copy, row_windows
 
@@ -44,6 +58,7 @@ __all__ = [
     "Buffer",
     "Call",
     "Kernel",
+    "LocalCall",
     "Op",
     "Shape",
     "Size",
@@ -65,6 +80,7 @@ __all__ = [
     "entry_point",
     "extent",
     "fetch",
+    "first_row",
     "fresh_key",
     "in_cuda_graph",
     "is_float",
@@ -78,6 +94,7 @@ __all__ = [
     "may_overlap",
     "memory_at",
     "memory_beside",
+    "migrates",
     "placement",
     "pooled_rows",
     "prepare_on_cpu",

@@ -7,7 +7,7 @@ import numpy as np
 from interop._frameworks import adapter_for
 from interop._memory import array_at
 from interop._op import Tensor
-from interop._trees import tensors
+from interop._trees import tensors_inside
 
 # Exact overlap is NP-hard in general. Ordinary views are settled in a few steps.
 _MOST_WORK = 1 << 20
@@ -61,6 +61,6 @@ def synchronize(tree: Any) -> Any:
     >>> interop.synchronize({"x": np.zeros(1)})
     {'x': array([0.])}
     """
-    for x in tensors(tree):
+    for x in tensors_inside(tree):
         adapter_for("x", x).synchronize(x)
     return tree

@@ -1,5 +1,6 @@
 """What a caller tells interop about a function, so that every framework can run it."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -113,7 +114,7 @@ class Op:
 
     name: str
     arguments: Any
-    """Makes `args`, most often as a NamedTuple. Stored graphs hold the arguments in this order."""
+    """Makes `args`, most often as a NamedTuple. Stored graphs hold the arguments by its names."""
     plan: Callable[[Any], Call]
     """Checks the arguments and names a kernel of exact sizes. Serves every device and trace."""
     abstract_eval: Callable[[Any], Sequence[Spec]]
@@ -144,9 +145,7 @@ class Op:
     tensors. ONNX export and the graphs of Paddle and TensorFlow hold it in the kernel's place."""
     given_results: Callable[[Any, Sequence[Array]], Any] | None = None
     """`args` with what the results' shapes tell of them, for a gradient that cannot read values."""
-    on_rows: (
-        Callable[[Any, Callable[[Any], Any], int], tuple["Op", Sequence[Any]] | None] | None
-    ) = None
+    on_rows: Callable[[Any, Callable[[Any], Any], int], "LocalCall | None"] | None = None
     """For data that is split over processes on its first axis, the call for one process's rows.
 
     `on_rows(args, local, first_row)` gets the caller's own values, and `local(value)` gives this
@@ -166,6 +165,12 @@ class Op:
     def result_specs(self, values: Sequence[Any]) -> Sequence[Spec]:
         return self.abstract_eval(self.arguments(*values))
 
+
+LocalCall = tuple[Op, Sequence[Any], bool]
+"""An op, its arguments for one process's rows, and whether it may raise in that process alone."""
+
+first_row: contextvars.ContextVar[int] = contextvars.ContextVar("first_row", default=0)
+"""During such a call, where its rows begin in the whole batch, for errors to name them by."""
 
 _PUBLISHED: WeakRegistry[Op] = WeakRegistry()
 

@@ -1,7 +1,8 @@
 """Every use of JAX's private interface. Each has a public fallback, taken if the call breaks."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -74,6 +75,17 @@ def uncommitted(array: jax.Array) -> jax.Array:
         return _rewrapped(array)
     except (AttributeError, TypeError):
         return array
+
+
+@contextlib.contextmanager
+def explicit_x64_only() -> Iterator[None]:
+    """JAX's 32-bit defaults, but 64-bit arrays keep their type. The public switch is global."""
+    try:
+        from jax._src.config import explicit_x64_dtypes
+    except ImportError as error:
+        raise NotImplementedError("this JAX has no other mode that keeps them") from error
+    with jax.enable_x64(False), explicit_x64_dtypes("allow"):
+        yield
 
 
 def backends_started() -> bool:

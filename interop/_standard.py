@@ -36,11 +36,25 @@ class StandardOps(Protocol):
 
     def as_size(self, scalar: Tensor) -> Size: ...
 
-    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
-        """Tells the graph the sizes that it could not infer."""
+    def as_result(self, x: Tensor, shape: Shape) -> Tensor:
+        """`x`, for the caller's own operators to follow, with the sizes that the graph lost."""
 
     def require(self, holds: Callable[[], Tensor], complaint: str, x: Tensor) -> Tensor:
         """`x`, once `holds()` is true throughout. A graph that cannot raise just gives `x`."""
+
+    def insist(
+        self, holds: Callable[[], Tensor], complaint: str, x: Tensor, of_sizes: bool = False
+    ) -> Tensor:
+        """The same, but a graph that cannot raise fails in an operator that is put there for it.
+
+        `of_sizes` says that `holds` depends on sizes alone.
+        """
+
+    def measure(self, x: Tensor, axis: int) -> Tensor:
+        """The size of an axis as `x` itself has it at run time, whatever an exporter assumes."""
+
+    def open_axes_broadcast(self) -> bool:
+        """Whether an open size may be 1 at run time beside another, or is taken to equal it."""
 
     def arange(self, size: Size) -> Tensor: ...
 
@@ -116,7 +130,7 @@ def decompose(xp: StandardOps, op: Op, values: Sequence[Any]) -> list[Tensor]:
     args = op.arguments(*map_leaves(described, list(values)))
     specs = op.abstract_eval(args)
     results = zip(op.decomposition(xp, args), specs, strict=True)
-    return [xp.with_shape(xp.cast(result, spec.dtype), spec.shape) for result, spec in results]
+    return [xp.as_result(xp.cast(result, spec.dtype), spec.shape) for result, spec in results]
 
 
 def no_standard_form(op: Op, target: str) -> str:

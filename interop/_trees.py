@@ -1,6 +1,8 @@
 """Nests of containers that may hold any framework's tensors, and those tensors' values."""
 
 import copy
+import dataclasses
+import functools
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -34,6 +36,38 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
             mapped[key] = map_leaves(fn, value)
         return mapped
     return fn(tree)
+
+
+def map_inside(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`map_leaves`, which also enters dataclasses and whatever is registered as a JAX pytree."""
+    return map_leaves(functools.partial(_map_object, fn), tree)
+
+
+def _map_object(fn: Callable[[Any], Any], node: Any) -> Any:
+    if adapter_of(node) is not None:
+        return fn(node)
+    children, structure = jax.tree_util.tree_flatten(node, lambda child: child is not node)
+    if structure.num_nodes > structure.num_leaves:
+        return structure.unflatten([map_inside(fn, child) for child in children])
+    if not dataclasses.is_dataclass(node) or isinstance(node, type):
+        return fn(node)
+    # Not `dataclasses.replace`, which would run `__post_init__` again.
+    mapped = copy.copy(node)
+    for field in dataclasses.fields(node):
+        if hasattr(node, field.name):
+            object.__setattr__(mapped, field.name, map_inside(fn, getattr(node, field.name)))
+    return mapped
+
+
+def tensors_inside(tree: Any) -> list[Tensor]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_inside(note, tree)
+    return [leaf for leaf in found if adapter_of(leaf) is not None]
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import operator
+import sys
+import types
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 
-from interop import _runtime, _trees
+from interop import _private_jax, _runtime, _trees
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
 from interop._frameworks import Adapter, adapter_named, adapter_of
-from interop._memory import WIDE
+from interop._memory import DTYPES, WIDE, is_inexact
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._programs import MOST_PROGRAMS
 from interop._trees import is_key
@@ -21,6 +24,7 @@ from interop._weak import WeakRegistry
 
 # Stands in for a size that a graph leaves open, where the function cannot take a symbol.
 _TRIAL_SIZE = 48
+_NARROWED = {DTYPES["float64"]: DTYPES["float32"], DTYPES["complex128"]: DTYPES["complex64"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +73,8 @@ class _Flat:
         self._fn, self._tree = function.fn, tree
         self._leaves = [_ARRAY if key is None else key[0] for key in keys]
         self._x64 = x64 or any(dtype in WIDE for _, dtype in specs)
+        wide = [dtype for _, dtype in specs if dtype in WIDE]
+        self._has_only_wide_integers = not x64 and bool(wide) and not any(map(is_inexact, wide))
         self._specs = specs
         op = Op(
             f"{function.name}-{uuid.uuid4().hex[:8]}",
@@ -82,6 +88,26 @@ class _Flat:
         self.op = publish(op)
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
+        if not self._has_only_wide_integers:
+            return self._apply(*arrays)
+        try:
+            with _private_jax.explicit_x64_only():
+                results = self._apply(*arrays)
+        except (NotImplementedError, OverflowError, TypeError) as error:
+            # That mode lacks some operations, such as a comparison with a large Python integer.
+            with jax.enable_x64(True):
+                if "bit_width=64" in str(jax.make_jaxpr(self._apply)(*arrays)):
+                    raise TypeError(
+                        f"The wrapped function needs JAX's 64-bit mode for its integers ({error}), "
+                        "which would change its random draws. Pass int32, or name their dtypes."
+                    ) from error
+                results = self._apply(*arrays)
+        with jax.enable_x64(True):
+            return tuple(
+                y.astype(_NARROWED[y.dtype]) if y.dtype in _NARROWED else y for y in results
+            )
+
+    def _apply(self, *arrays: Any) -> tuple[Any, ...]:
         args, kwargs = _rebuild(self._tree, self._leaves, arrays)
         leaves, tree = jax.tree_util.tree_flatten(self._fn(*args, **kwargs))
         slots, results = [], []
@@ -130,6 +156,11 @@ _flat = bounded(MOST_PROGRAMS)(_Flat)
 
 
 def _static_key(leaf: Any) -> tuple[Any, ...]:
+    if dataclasses.is_dataclass(leaf) and _trees.tensors_inside(leaf):
+        raise TypeError(
+            f"An argument is a {type(leaf).__name__} that holds tensors, which would be fixed at "
+            "compile time. Register its class with jax.tree_util.register_dataclass."
+        )
     try:
         hash(leaf)
     except TypeError:
@@ -187,6 +218,30 @@ def _output_backend(tree: Any) -> Adapter:
     return adapter_named("numpy")
 
 
+class _Wrapped:
+    """An object, since pickle finds a function by its name alone."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._function = _Function(fn)
+
+    @entry_point
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        adapter = _output_backend((args, kwargs))
+        return adapter.call_opaque(_call, self._function.name, adapter.NAME, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator, this has taken the name by which pickle would find the function.
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        return wrap, (self._function.fn,)
+
+
 def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a pure JAX function into one that takes and returns any framework's tensors.
 
@@ -196,16 +251,9 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     `fn` is jitted: tensors in its arguments are traced, and other leaves are static. The results
     have the framework of the first tensor that is not NumPy's, and gradients flow there. If any
-    tensor is 64-bit, int64 indices included, `fn` runs in JAX's 64-bit mode.
+    tensor is float64 or complex128, `fn` runs in JAX's 64-bit mode. 64-bit integers keep their
+    bits, and change neither the float type nor the random draws. It can be pickled if `fn` can.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function of JAX arrays.")
-    function = _Function(fn)
-
-    @entry_point
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        adapter = _output_backend((args, kwargs))
-        return adapter.call_opaque(_call, function.name, adapter.NAME, args, kwargs)
-
-    return wrapped
+    return entry_point(_Wrapped(fn))

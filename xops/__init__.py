@@ -10,7 +10,7 @@ import typing as _typing
 
 import interop
 from interop._extend import clear_cache
-from xops import export, reference
+from xops import _stored, export, reference  # noqa: F401  _stored registers its migration.
 from xops._durations.alignment import alignment
 from xops._durations.expand import expand
 from xops._durations.gaussian import gaussian_expand

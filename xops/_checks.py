@@ -15,6 +15,7 @@ from interop._extend import (
     Buffer,
     Spec,
     fetch,
+    first_row,
     is_float,
     leaves,
     memory_beside,
@@ -168,7 +169,7 @@ def refuse_oversize(shape: Sequence[Any], itemsize: int, beside: Array, remedy: 
 def rank_of(value: Any) -> int:
     """Of a number, a list or any framework's tensor, without reading it."""
     if isinstance(value, list | tuple | range):
-        return 1 + (rank_of(value[0]) if len(value) else 0)
+        return 1 + rank_of(next((item for item in value if item is not None), None))
     return len(getattr(value, "shape", ()))
 
 
@@ -176,9 +177,14 @@ def first_where(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
 
+def _spelt(index: tuple[int, ...]) -> str:
+    """Rows are numbered in the whole batch, of which this process may have a part."""
+    return ", ".join(map(str, (index[0] + first_row.get(), *index[1:])))
+
+
 def place(name: str, index: tuple[int, ...]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
+    return f"{name}[{_spelt(index)}]" if index else name
 
 
 def row(name: str, index: tuple[int, ...]) -> str:
-    return f"Row {', '.join(map(str, index))} of {name}" if index else name
+    return f"Row {_spelt(index)} of {name}" if index else name

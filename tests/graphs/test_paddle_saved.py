@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from harness import native
 from saved_cases import BAD, GOOD, INPUTS, assert_right, model, open_shape, run_without_xops
-from support import run
+from support import assert_close, run
 
 import xops
 
@@ -46,15 +46,26 @@ def test_the_predictor_at_fixed_lengths_where_it_works_in_place(tmp_path, open_a
     assert_right(predicted(Model(), GOOD["larger"].values(), tmp_path, open_axes), "larger")
 
 
-def test_the_predictor_keeps_what_follows_an_integer_result(tmp_path):
-    """It drops the `* 3` of an int64 `(a + b) * 3`, so no form may end in such a sum."""
+@pytest.mark.parametrize("open_axes", [0, 1, 2])
+def test_the_predictor_keeps_what_follows_any_result(tmp_path, open_axes):
+    """It drops the `* 3` of `(a + b) * 3` in any dtype but float32, so no form may end in a sum."""
 
-    def tripled(d):
-        whole = xops.scale_durations(d, rounding="cumulative")
-        return whole * 3, xops.expand(d, whole, return_lengths=True)[1] * 3
+    def tripled(m, d, whole, wide):
+        results = [m.scale_durations(d, rounding=rounding) for rounding in ("cumulative", "ceil")]
+        for x in (whole, wide):
+            results += [*m.expand(x, whole, return_lengths=True), m.select(x, 1, 0)]
+            results += [m.pool_by_duration(x, whole, reduce="sum"), m.as_strided(x, [2], [1])]
+        results += [m.pool_by_duration(wide, whole), m.alignment(whole, dtype="float64")]
+        results += m.gaussian_expand(wide, d, return_lengths=True)
+        return [y * 3 for y in results]
 
-    results = predicted(tripled, [np.array([[1, 2]], "f4")], tmp_path, open_axes=2)
-    assert [y.tolist() for y in results] == [[[3, 6]], [9]]
+    def saved(d, whole, wide):
+        return tripled(xops, d, whole, wide)
+
+    arrays = [np.array([[1, 2, 3]], dtype) for dtype in ("f4", "i8", "f8")]
+    found = predicted(saved, arrays, tmp_path, open_axes)
+    for got, expected in zip(found, tripled(xops.reference, *arrays), strict=True):
+        assert_close(got, expected)
 
 
 def test_a_predictor_can_be_made_after_a_python_operator(tmp_path):

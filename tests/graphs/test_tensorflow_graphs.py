@@ -207,3 +207,11 @@ def test_running_out_of_memory_names_tensorflows_setting():
 
     with pytest.raises(MemoryError, match="TF_FORCE_GPU_ALLOW_GROWTH"):
         raise_if_out_of_memory(RuntimeError("RESOURCE_EXHAUSTED"))
+
+
+def test_xla_refuses_open_sizes_that_disagree():
+    signature = [tf.TensorSpec([None, None]), tf.TensorSpec([None, None], tf.int32)]
+    expand = tf.function(lambda x, d: xops.expand(x, d, max_len=4), signature, jit_compile=True)
+    assert expand(tf.ones((2, 3)), tf.ones((2, 3), tf.int32)).shape == (2, 4)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        expand(tf.ones((2, 3)), tf.ones((3, 2), tf.int32))

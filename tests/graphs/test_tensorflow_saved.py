@@ -1,5 +1,8 @@
+import functools
+
 import jax.numpy as jnp
 import numpy as np
+import paired_cases
 import pytest
 import tensorflow as tf
 from graph_cases import DURATIONS, X, sampling, wrapped
@@ -67,3 +70,30 @@ def test_a_function_that_needs_python_cannot_be_saved(tmp_path):
     assert_close(module.fn(tf.ones(3)), np.ones(3), 0)
     with pytest.raises(ValueError, match=r"no form in standard TensorFlow.*fix its sizes"):
         tf.saved_model.save(module, str(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
+def test_in_tflite_sizes_that_disagree_fail_and_float16_keeps_the_results(tmp_path):
+    module = tf.Module()
+    signature = [
+        tf.TensorSpec([None] * len(axes), dtype, name)
+        for name, (dtype, axes) in paired_cases.INPUTS.items()
+    ]
+    module.serve = tf.function(lambda *given: paired_cases.model(xops, *given), signature)
+    tf.saved_model.save(module, str(tmp_path), module.serve)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
+
+    def run(file, inputs):
+        results = tf.lite.Interpreter(model_content=file).get_signature_runner()(**inputs)
+        return [results[f"output_{i}"] for i in range(len(results))]
+
+    whole = functools.partial(run, converter.convert())
+    paired_cases.assert_right(whole, 1e-4)
+    broadcast = paired_cases.inputs(pace=(1, 1))
+    assert_close(whole(broadcast)[5], xops.scale_durations(broadcast["predicted"], 0.5), 0)
+    paired_cases.assert_refuses_every_mismatch(whole)
+    converter.optimizations, converter.target_spec.supported_types = (
+        [tf.lite.Optimize.DEFAULT],
+        [tf.float16],
+    )
+    paired_cases.assert_right(functools.partial(run, converter.convert()), 1e-2)

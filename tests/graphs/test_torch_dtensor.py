@@ -43,8 +43,35 @@ for placement in (Replicate(), Shard(0)):
 
 sharded = distribute_tensor(x, mesh, [Shard(0)])
 with CommDebugMode() as seen:
-    xops.expand(sharded, d), xops.categorical(logits=sharded, seed=1)
+    xops.expand(sharded, d), xops.categorical(logits=sharded, seed=1, check=False)
 assert seen.get_total_counts() == 0
+
+def spoilt(t, value):
+    t = t.clone()
+    t[3, 0] = value
+    return t
+
+def by_rows(t):
+    return distribute_tensor(t, mesh, [Shard(0)])
+
+nan = by_rows(spoilt(x, torch.nan))
+for words, call in {
+    "Row 3, 0 of logits": lambda: xops.categorical(logits=nan, seed=1),
+    "Row 3, 0 of logits holds": lambda: xops.verify_draft(nan, d[:, 1:], seed=1),
+    "Row 3 of scores": lambda: xops.monotonic_durations(nan.mT),
+    "durations.3, 0. is -1": lambda: xops.pool_by_duration(sharded, spoilt(d, -1)),
+    "durations.3, 0. is -2": lambda: xops.scale_durations(by_rows(spoilt(d, -2))),
+    "top_k.3, 0. is -2": lambda: xops.filter_logits(sharded, top_k=spoilt(d, -2)),
+    "generated.3, 0, 0. is 9": lambda: xops.next_token(sharded, generated=spoilt(d, 9)[..., None]),
+}.items():
+    with pytest.raises(ValueError, match=words):
+        call()
+
+# Each rank has one row.
+flat = torch.zeros(2, 1000)
+for seed in ([5], [5, 6]):
+    drawn = xops.categorical(logits=by_rows(flat), seed=seed).full_tensor()
+    assert torch.equal(drawn, xops.categorical(logits=flat, seed=seed))
 
 torch.manual_seed(mesh.get_rank())
 drawn = xops.categorical(logits=distribute_tensor(x, mesh)).to_local()

@@ -1,5 +1,7 @@
+import functools
 import io
 
+import paired_cases
 import pytest
 import torch
 from engines import Engine
@@ -151,3 +153,25 @@ _double = xops.interop.wrap(lambda x: 2 * x)
 def test_what_cannot_be_exported_says_why(exporter, fn, words):
     with pytest.raises(Exception, match=words):
         exported(exporter, fn, {"x": SAVED_AT["x"]}, {"x": {}})
+
+
+@EXPORTERS
+def test_sizes_that_disagree_fail_and_float16_keeps_the_results(exporter):
+    import onnx
+    import onnxruntime
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    def runner(file):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        session = onnxruntime.InferenceSession(file, options)
+        return lambda inputs: session.run(None, inputs)
+
+    axes = {name: dict(enumerate(shape)) for name, (_, shape) in paired_cases.INPUTS.items()}
+    file = exported(
+        exporter, functools.partial(paired_cases.model, xops), paired_cases.inputs(), axes
+    )
+    paired_cases.assert_right(runner(file), 1e-4)
+    paired_cases.assert_refuses_every_mismatch(runner(file))
+    half = convert_float_to_float16(onnx.load_from_string(file), keep_io_types=True)
+    paired_cases.assert_right(runner(half.SerializeToString()), 1e-2)

@@ -1,9 +1,11 @@
 """`interop.to`, and the questions that go with it."""
 
 import collections
+import dataclasses
 import gc
 import re
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -186,3 +188,19 @@ def test_another_kind_of_mapping_is_left_as_it_was():
 def test_a_dtype_that_the_target_lacks_is_refused_on_either_path(path):
     with pytest.raises(TypeError, match="uint16"):
         interop.to(tensor("torch", np.ones(3, "u2")), "paddle")
+
+
+def test_dataclasses_and_pytrees_are_entered(target):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Batch:
+        parts: dict
+        model: eqx.Module
+        name: str = "a"
+
+    layer = eqx.nn.Linear(2, 3, key=jax.random.key(0))
+    batch = Batch({"x": np.ones(2, "f4")}, layer)
+    moved = interop.synchronize(interop.to([batch], target, dtype="float16"))[0]
+    assert (type(moved), moved.name, moved.model.in_features) == (Batch, "a", 2)
+    assert_same(moved.parts["x"], np.ones(2, "f2"), target)
+    assert_same(moved.model.weight, np.asarray(layer.weight, "f2"), target)
+    assert batch.parts["x"].dtype == layer.weight.dtype == np.float32

@@ -1,3 +1,8 @@
+import dataclasses
+import functools
+import pickle
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -5,6 +10,7 @@ import numpy as np
 import pytest
 from harness import native
 from harness.machine import compiles
+from harness.native import values
 from support import assert_close, assert_same, gradients, tensor
 
 from xops import interop
@@ -108,3 +114,56 @@ def test_keywords_and_dicts_lead_in_their_own_order(framework):
     fn, x = interop.wrap(lambda x, bias: x + bias), tensor(framework, X)
     expected = "jax" if framework == "numpy" else framework
     assert_same(fn(x=x, bias=jnp.asarray(X)), 2 * X, expected)
+
+
+def test_int64_ids_change_neither_the_float_type_nor_the_draws(differentiable, path):
+    def fn(x, ids):
+        noise = jax.random.normal(jax.random.key(0), x.shape)
+        return x * jax.nn.one_hot(ids % 3, 3) + noise + ids % 2 / 2, ids + 1
+
+    x, ids = np.ones((3, 3), "f4"), np.array([3 << 40, 1, 2])
+    given, wrapped = tensor(differentiable, ids), interop.wrap(fn)
+    floats, wide = wrapped(tensor(differentiable, x), given)
+    assert values(floats).dtype == np.float32
+    assert_close(floats, fn(x, np.array([0, 1, 2], "i4"))[0])
+    assert_same(wide, ids + 1)
+    if differentiable != "jax":
+        assert_same(
+            gradients(differentiable, lambda x: wrapped(x, given)[0], [x], x)[0],
+            np.eye(3, dtype="f4"),
+        )
+
+
+@pytest.mark.parametrize("has_private_mode", [True, False])
+def test_integer_work_that_needs_64_bit_mode(monkeypatch, has_private_mode):
+    if not has_private_mode:
+        monkeypatch.setitem(sys.modules, "jax._src.config", None)
+    ids = np.array([2**40, 1])
+    found = interop.wrap(lambda i: (jnp.ones(2) * (i > 2**33), i.max()))(ids)
+    assert_same(found[0], np.array([1, 0], "f4"))
+    assert found[1] == 2**40
+    with pytest.raises(TypeError, match="would change its random draws"):
+        interop.wrap(lambda i: jax.random.normal(jax.random.key(0), (2,)) * (i > 2**33))(ids)
+
+
+@interop.wrap
+def _decorated(x):
+    return x + 1
+
+
+def test_a_wrapped_function_can_be_pickled_and_be_a_method():
+    class Holder:
+        add = interop.wrap(lambda self, x: x + 2)
+
+    assert pickle.loads(pickle.dumps(_decorated)) is _decorated
+    assert (
+        pickle.loads(pickle.dumps(interop.wrap(functools.partial(jnp.sum, axis=0))))(np.ones(3))
+        == 3
+    )
+    assert Holder().add(np.ones(1)).tolist() == [3]
+
+
+def test_tensors_in_an_unregistered_dataclass_are_refused():
+    batch = dataclasses.make_dataclass("Batch", ["x"], eq=False)(np.ones(2))
+    with pytest.raises(TypeError, match="register_dataclass"):
+        interop.wrap(lambda batch, y: batch.x + y)(batch, np.ones(2))

@@ -295,3 +295,32 @@ def test_a_bad_option_that_comes_as_a_tensor(framework, path, call, value, words
 def test_a_flag_that_comes_as_a_tensor(framework, path):
     x, no = tensor(framework, np.ones(2, "f4")), tensor(framework, False)
     assert values(xops.expand(x, [-1, 1], max_len=2, check=no)).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "i2"])
+def test_sums_of_narrow_integers_do_not_wrap(framework, path, dtype):
+    most = 1 if dtype == "?" else np.iinfo(dtype).max
+    frames, expected = np.full((2, 301), most, dtype), [[300 * most, most], [0, 2 * most]]
+    options = {"durations": [[300, 1], [0, 2]], "reduce": "sum"}
+    assert_indices(xops.pool_by_duration(tensor(framework, frames), **options), expected, framework)
+    assert_indices(jax.jit(lambda x: xops.pool_by_duration(x, **options))(frames), expected, "jax")
+    assert_indices(reference.pool_by_duration(frames, **options), expected, "numpy")
+
+
+def test_the_minimum_keeps_a_cumulative_total(path):
+    options = {"rounding": "cumulative", "min_duration": 1}
+    assert xops.scale_durations([0.05, 0.003, 0.047], 100, **options).tolist() == [5, 1, 4]
+    rng = np.random.default_rng(0)
+    durations = (rng.exponential(3, (200, 9)) * (rng.random((200, 9)) < 0.8)).astype("f4")
+    totals = xops.scale_durations(durations, rounding="cumulative").sum(1)
+    for minimum in (1, 3, 2**30):
+        options["min_duration"] = minimum
+        found, least = xops.scale_durations(durations, **options), minimum * (durations > 0)
+        assert_same(found, reference.scale_durations(durations, **options))
+        assert (found >= least).all() and not found[durations == 0].any()
+        assert_same(found.sum(1), np.maximum(totals, least.sum(1)))
+
+
+def test_vits_durations_are_told_to_drop_their_axis():
+    with pytest.raises(ValueError, match=r"Drop the axis of length 1 from durations.*0\]\.$"):
+        xops.expand(np.ones((2, 4, 3)), np.ones((2, 1, 3), int), axis=-1)

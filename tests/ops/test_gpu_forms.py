@@ -149,7 +149,9 @@ def test_a_traced_gradient_in_deterministic_mode(monkeypatch):
     ],
     ids=["expand", "pool", "gaussian", "as_strided"],
 )
+@pytest.mark.gpu
 def test_results_and_gradients_repeat_bit_for_bit(foreign, monkeypatch, op):
+    """Only a card can fail this. tests/compiler shows without one that there are no atomics."""
     x, d = tensor(foreign, RNG.normal(size=(8, 64, 48)).astype("f4")), RNG.integers(1, 20, (8, 64))
     with deterministic(foreign, monkeypatch):
         results = [op(x, d) for _ in range(4)]

@@ -1,5 +1,7 @@
 """What a release drew and stored is what every later one draws and loads."""
 
+import json
+
 import numpy as np
 import pytest
 from benchmarks import report
@@ -60,3 +62,39 @@ def test_the_released_benchmark_run_still_prints_and_plots(tmp_path):
     report.plot(run["cases"], run["machine"], tmp_path / "run.png")
     assert "expand (32, 128, 384)" in console.export_text()
     assert (tmp_path / "run.png").stat().st_size > 1000
+
+
+@pytest.mark.needs("torch")
+def test_an_old_recipe_keeps_its_meaning():
+    torch = native.load("torch")
+    import xops.torch
+
+    def call(name, tensors, *args):
+        recipe = json.dumps({"version": 1, "op": {"op": name}, "args": args})
+        return torch.ops.xops.call(tensors, [], recipe)[0]
+
+    first, second = {"tensor": 0}, {"tensor": 1}
+    x, warmth = torch.tensor(X), torch.tensor([0.5, 1, 2], requires_grad=True)
+    scaled = call("filter_logits", [x, warmth], first, second, None, None, None)
+    torch.testing.assert_close(scaled, x / warmth[:, None])
+    (gradient,) = torch.autograd.grad(scaled.sum(), warmth)
+    torch.testing.assert_close(gradient, -x.sum((0, 2)) / warmth.detach() ** 2)
+
+    rest = (None, 0, None, True, "iid", True, False, 1.0, None, None, None)
+    seeded = xops.categorical(logits=x, seed=[[7, 8, 9]] * 2)
+    assert torch.equal(call("categorical", [x], first, [7, 8, 9], *rest), seeded)
+    row = {"array": ["uint32", [], np.uint32(3).tobytes().hex()]}
+    drawn = call("categorical_from_row", [x[1:]], first, 5, *rest, row)
+    assert torch.equal(drawn, xops.categorical(logits=x, seed=5)[1:])
+    assert torch.equal(call("adjust_logits", [x], first, None, None, 2, *[None] * 6, True), x)
+
+
+@pytest.mark.needs("torch")
+def test_a_recipe_may_hold_its_arguments_in_any_order():
+    torch = native.load("torch")
+    import xops.torch  # noqa: F401
+
+    spec = {"spec": ["float32", [3]]}
+    packed = [{"tensor": 0}, 2, 0, spec, {"op": "select"}, [2], 1]
+    recipe = {"version": 3, "op": {"op": "vjp"}, "args": packed, "names": ["index", "dim", "x"]}
+    assert torch.ops.xops.call([torch.tensor(5.0)], [], json.dumps(recipe))[0].tolist() == [0, 0, 5]

@@ -9,6 +9,7 @@ import numpy as np
 from interop._extend import (
     Array,
     Call,
+    LocalCall,
     Op,
     Shape,
     Spec,
@@ -99,12 +100,10 @@ def _abstract_eval(args: AlignmentArgs) -> list[Spec]:
     return [Spec(_shape(durations, length, dtype), dtype)]
 
 
-def _on_rows(
-    args: AlignmentArgs, local: Callable[[Any], Any], first_row: int
-) -> tuple[Op, Any] | None:
+def _on_rows(args: AlignmentArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if args.durations.ndim < 2:
         return None
-    return ALIGNMENT, args._replace(max_len=checks.common_length(args))
+    return ALIGNMENT, args._replace(max_len=checks.common_length(args)), False
 
 
 ALIGNMENT: Op = publish(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from xops._durations.kernels import average, counted, whole
+from xops._durations.kernels import average, counted, summable, whole
 from xops._durations.segment_sum import chunked_segment_sum, frame_tokens
 from xops._kernels import Rows, exactly, put, take, vector, widened
 
@@ -197,6 +197,7 @@ def pool(
 ) -> tuple[Array]:
     """`slots * series` rows. As a sum, this is the gradient of `expand` too."""
     batch = _batch(sizes, (durations, last_durations), slots, series)
+    first, last = summable(first), summable(last)
     total, count = _sum_and_count(batch, Rows(first, last, sizes[4]).split(series), ignore, levels)
     return ((average(total, count) if mean else total).astype(first.dtype),)
 

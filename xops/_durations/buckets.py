@@ -9,6 +9,7 @@ from interop._extend import ALIGNMENT, Array, Buffer, Call, Shape, row_major_cop
 from xops._buckets import FINE, MOST_ROWS, OCTAVES, bucket, result_bucket, vector
 from xops._checks import INT64
 from xops._durations import bucket_kernels as kernels
+from xops._durations.kernels import is_counted
 from xops._durations.segment_sum import MOST_SCATTERED, levels_for
 
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -82,7 +83,7 @@ def segment_sum(
         in_order if is_long else kernels.pool,
         (*flat.operands(durations, slots, count), first, last, ignore),
         (slots, flat.series, mean),
-        [(shape, x.dtype)],
+        [(shape, INT64 if is_counted(x.dtype) else x.dtype)],
         deterministic=in_order,
     )
 

@@ -60,10 +60,12 @@ def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: b
         have = (*data.shape[:batch], data.shape[found] if tokens else durations.shape[-1])
         if not _checks.differ(have, durations.shape):
             return found
+    remedy = " For (B, C, T), pass axis=-1." if axis is None else ""
+    if batch > 1 and type(durations.shape[-2]) is int and durations.shape[-2] == 1:
+        remedy = f" Drop the axis of length 1 from durations, as in durations[:, 0].{remedy}"
     raise ValueError(
         f"{name} has shape {data.shape} and durations {durations.shape}; expected the same batch "
-        f"axes{' and number of tokens' if tokens else ''}, as in (B, T, C) and (B, T). "
-        "For (B, C, T), pass axis=-1."
+        f"axes{' and number of tokens' if tokens else ''}, as in (B, T, C) and (B, T).{remedy}"
     )
 
 

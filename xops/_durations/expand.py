@@ -8,6 +8,7 @@ import numpy as np
 from interop._extend import (
     Array,
     Call,
+    LocalCall,
     Op,
     Spec,
     Tensor,
@@ -172,16 +173,13 @@ def _abstract_eval(args: ExpandArgs) -> list[Spec]:
     return [frames, Spec(durations.shape[:-1], _checks.INT64)] if args.return_lengths else [frames]
 
 
-def _on_rows(
-    args: ExpandArgs, local: Callable[[Any], Any], first_row: int
-) -> tuple[Op, Any] | None:
+def _on_rows(args: ExpandArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if not _checks.rank_of(args.durations) and not args.return_lengths:
-        return (EXPAND, args) if checks.token_axis(args.encodings, args.axis) else None
+        return (EXPAND, args, False) if checks.token_axis(args.encodings, args.axis) else None
     if _checks.rank_of(args.durations) < 2:
         return None
-    return EXPAND, args._replace(
-        durations=local(args.durations), max_len=checks.common_length(args)
-    )
+    length = checks.common_length(args)
+    return EXPAND, args._replace(durations=local(args.durations), max_len=length), False
 
 
 EXPAND: Op = publish(

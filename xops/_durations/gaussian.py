@@ -11,6 +11,7 @@ from interop._extend import (
     Buffer,
     Call,
     Kernel,
+    LocalCall,
     Op,
     Shape,
     Spec,
@@ -38,8 +39,7 @@ class GaussianArgs(NamedTuple):
     axis: Any
     mask: Array | None
     check: bool
-    return_lengths: bool = False
-    """Last, and with a default, since older stored recipes end before it."""
+    return_lengths: bool
 
 
 @entry_point
@@ -219,9 +219,7 @@ def _abstract_eval(args: GaussianArgs) -> list[Spec]:
     return [frames, Spec(args.durations.shape[:-1], _checks.INT64)][: 1 + args.return_lengths]
 
 
-def _on_rows(
-    args: GaussianArgs, local: Callable[[Any], Any], first_row: int
-) -> tuple[Op, Any] | None:
+def _on_rows(args: GaussianArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if _checks.rank_of(args.durations) < 2:
         return None
     durations, real = (
@@ -230,7 +228,11 @@ def _on_rows(
     )
     length = checks.read_fractions(durations, real, args.max_len, args.check)[2]
     mask = None if args.mask is None else local(args.mask)
-    return GAUSSIAN, args._replace(durations=local(args.durations), mask=mask, max_len=length)
+    return (
+        GAUSSIAN,
+        args._replace(durations=local(args.durations), mask=mask, max_len=length),
+        False,
+    )
 
 
 GAUSSIAN: Op = publish(

@@ -172,6 +172,15 @@ def alignment(
     return (matrix.astype(jax.dtypes.canonicalize_dtype(dtype)),)
 
 
+def is_counted(dtype: jnp.dtype) -> bool:
+    """Whether sums of this type would soon wrap, and so are made in the type of lengths."""
+    return dtype.kind in "biu" and dtype.itemsize < 4
+
+
+def summable(x: Array) -> Array:
+    return x.astype(index_dtype()) if is_counted(x.dtype) else x
+
+
 def counted(frames: Array, ignore: Array) -> Array:
     return (frames != ignore) & ~(jnp.isnan(frames) & jnp.isnan(ignore))
 
@@ -188,7 +197,7 @@ def pool(
     mean: bool,
     in_order: bool = False,
 ) -> tuple[Array]:
-    batch, length = durations.ndim - 1, frames.shape[axis]
+    frames, batch, length = summable(frames), durations.ndim - 1, frames.shape[axis]
 
     def row(x: Array, row_durations: Array) -> Array:
         ends = token_ends(row_durations, length)

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from interop._extend import (
     Array,
     Call,
+    LocalCall,
     Op,
     Shape,
     Spec,
     Tensor,
+    adapter_of,
     apply,
     entry_point,
+    fetch,
     publish,
     run_on_cpu,
 )
@@ -49,11 +52,14 @@ def pool_by_duration(
         frames: Starts with the batch axes of `durations`. Surplus and missing frames are left out.
         durations: As in `expand`.
         axis: The frame axis. By default the one after the batch axes.
-        reduce: "mean", which needs real floats, or "sum". A token with no values gives 0.
+        reduce: "mean", which needs real floats, or "sum". A token with no values gives 0. Sums of
+            bool, or of integers under 32 bits, have the type of lengths.
         ignore: A value to leave out, such as 0 or NaN for unvoiced pitch.
         check: As in `expand`.
     """
-    op = POOL if ignore is None else POOL_IGNORING
+    op, adapter = POOL if ignore is None else POOL_IGNORING, adapter_of(frames)
+    if adapter is not None and adapter.NAME == "jax" and kernels.is_counted(frames.dtype):
+        op = POOL_COUNTING
     return apply(op, PoolArgs(frames, durations, axis, reduce, ignore, check))[0]
 
 
@@ -63,8 +69,6 @@ def _read(args: PoolArgs) -> PoolArgs:
     axis = checks.sequence_axis("frames", frames, durations, args.axis, tokens=False)
     if _checks.choice("reduce", args.reduce, ("mean", "sum")) == "mean":
         _checks.require_float("frames", frames)
-    elif frames.dtype == bool:
-        raise TypeError("frames has dtype bool; expected numbers. Cast it to an integer type.")
     ignore = (
         None
         if args.ignore is None
@@ -119,6 +123,8 @@ def _eager_gradient(
 
 def _on_cpu(args: PoolArgs) -> Sequence[Array] | None:
     (frames, durations, axis, reduce, ignore, _), _ = _checked(args)
+    if kernels.is_counted(frames.dtype):
+        return None
     return cpu.segment_sum(frames, durations, axis, reduce == "mean", ignore)
 
 
@@ -141,15 +147,18 @@ def _gradient_on_cpu(
 
 def _abstract_eval(args: PoolArgs) -> list[Spec]:
     frames, durations, axis, *_ = _read(args)
-    return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), frames.dtype)]
+    dtype = _checks.INT64 if kernels.is_counted(frames.dtype) else frames.dtype
+    return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), dtype)]
 
 
-def _on_rows(args: PoolArgs, local: Callable[[Any], Any], first_row: int) -> tuple[Op, Any] | None:
+def _on_rows(args: PoolArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if _checks.rank_of(args.durations) < 2:
         return None
-    return POOL if args.ignore is None else POOL_IGNORING, args._replace(
-        durations=local(args.durations)
-    )
+    if args.check:
+        # Each process checks all the durations, so that all raise or none.
+        checks.host_counts(checks.durations_array(fetch(args.durations)), check=True)
+    op = POOL if args.ignore is None else POOL_IGNORING
+    return op, args._replace(durations=local(args.durations)), False
 
 
 POOL: Op = publish(
@@ -170,3 +179,5 @@ POOL: Op = publish(
 )
 # Its gradient depends on the frames, which must then be kept.
 POOL_IGNORING: Op = publish(dataclasses.replace(POOL, name="pool_ignoring", linear=False))
+# JAX callers get these sums in their default integer type.
+POOL_COUNTING: Op = publish(dataclasses.replace(POOL, name="pool_counting", indices=(0,)))

@@ -9,6 +9,7 @@ import numpy as np
 from interop._extend import (
     Array,
     Call,
+    LocalCall,
     Op,
     Spec,
     Tensor,
@@ -25,6 +26,8 @@ from xops._durations import checks
 from xops._durations import scale_kernels as kernels
 from xops._durations.standard import scale as standard
 from xops._padding import padded, padded_axes
+
+_ZERO = np.zeros((), np.float32)
 
 
 class ScaleArgs(NamedTuple):
@@ -57,6 +60,7 @@ def scale_durations(
         rounding: "half_even" (ESPnet, PaddleSpeech, Transformers), "half_up" (NeMo), "ceil"
             (VITS), or "cumulative", which rounds the running sum so that the total never drifts.
         min_duration: Applies last, to tokens whose input is above 0, so padding stays padding.
+            With "cumulative", the frames come from the row's other tokens, if they have enough.
         check: If False, or if traced, negatives and NaN give 0, and huge values stop below 2**31.
     """
     return apply(SCALE, ScaleArgs(durations, scale, rounding, min_duration, check))[0]
@@ -138,6 +142,9 @@ def _plan(args: ScaleArgs) -> Call:
     on_host = type(durations) is type(scale) is np.ndarray
     if args.check and on_host:
         _refuse_bad(durations, scale)
+    elif args.check:
+        # A trace cannot raise, but one of the two may be on the host.
+        _refuse_bad(*(x if type(x) is np.ndarray else _ZERO for x in (durations, scale)))
 
     def check(is_good: np.ndarray) -> None:
         if not is_good:
@@ -172,10 +179,11 @@ def _eager(args: ScaleArgs) -> Call:
     return padded(call, [axes, scale_axes or None, None], [(shape, INT64, len(shape))])
 
 
-def _on_rows(args: ScaleArgs, local: Callable[[Any], Any], first_row: int) -> tuple[Op, Any] | None:
+def _on_rows(args: ScaleArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if args.durations.ndim < 2:
         return None
-    return SCALE, args._replace(scale=local(args.scale)) if _checks.rank_of(args.scale) else args
+    scale = local(args.scale) if _checks.rank_of(args.scale) else args.scale
+    return SCALE, args._replace(scale=scale), args.check
 
 
 SCALE: Op = publish(

@@ -25,6 +25,20 @@ def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:
     return whole + (rounding(base + rest) - base).astype(jnp.uint32)
 
 
+def _with_minimum(counts: Array, real: Array, minimum: Array) -> Array:
+    """Keeps each row's total. A short token takes its frames from the tokens that follow it, or at
+    the row's end from those before. If the minimum does not fit, every real token gets just that.
+    """
+    ends, tokens = (jnp.cumsum(x, -1, dtype=jnp.uint32) for x in (counts, real))
+    # The frames that the tokens so far have above their minimum, which must never fall.
+    fits = minimum <= ends[..., -1:] // jnp.maximum(tokens[..., -1:], 1)
+    spare = jnp.where(fits, ends - jnp.minimum(ends, minimum * tokens), 0)
+    spare = jnp.minimum(lax.cummax(spare, spare.ndim - 1), spare[..., -1:])
+    # A total of 2**32 frames or more has wrapped, and cannot be kept.
+    has_wrapped = (ends < counts).any(-1, keepdims=True)
+    return jnp.where(has_wrapped, counts, jnp.diff(spare, prepend=jnp.uint32(0)) + minimum * real)
+
+
 def scales_cleanly(durations: Array, factor: Array, minimum: Array) -> Bool[Array, ""]:
     durations, factor = _operands(durations, factor)
     fine = (durations >= 0) & (factor >= 0) & (durations * factor < 2.0**31)
@@ -51,6 +65,7 @@ def scale(
     scaled = jnp.where(factor > 0, usable(durations * factor), 0)
     if rounding == "cumulative":
         counts = jnp.diff(rounded_running_sum(scaled, jnp.round), prepend=jnp.uint32(0))
+        counts = _with_minimum(counts, durations > 0, jnp.maximum(minimum, 0).astype(jnp.uint32))
     elif rounding == "half_up":
         counts = jnp.floor(scaled + 0.5)
     else:

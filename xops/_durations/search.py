@@ -11,6 +11,7 @@ from interop._extend import (
     Array,
     Buffer,
     Call,
+    LocalCall,
     Op,
     Spec,
     Tensor,
@@ -57,7 +58,8 @@ def monotonic_durations(
         token_lengths: Each row's real tokens, or one number for all. The others get 0.
         frame_lengths: Each row's real frames, likewise. What lies outside the lengths is ignored.
         check: If False, or under a trace, a row gives zeros where it would raise: for NaN or
-            `+inf`, a length out of range, fewer frames than tokens, or no allowed path.
+            `+inf`, a length out of range, fewer frames than tokens, or no allowed path. A trace
+            still raises for lengths that are not traced.
     """
     return apply(SEARCH, SearchArgs(scores, token_lengths, frame_lengths, check))[0]
 
@@ -142,8 +144,32 @@ def _as_int32(lengths: Array) -> Array:
     return np.where(fine, values, -1).astype(np.int32)
 
 
+def _refuse_host_lengths(args: SearchArgs) -> None:
+    """A trace reads no status, so this raises for what shapes and host lengths already show."""
+    *batch, length, width = args.scores.shape
+    if not all(type(size) is int for size in args.scores.shape):
+        return
+    tokens = np.array(width) if args.token_lengths is None else args.token_lengths
+    frames = np.array(length) if args.frame_lengths is None else args.frame_lengths
+    # A traced length is taken to be whatever suits the other.
+    if type(tokens) is not np.ndarray and type(frames) is not np.ndarray:
+        return
+    if type(tokens) is not np.ndarray:
+        tokens = np.clip(_as_int32(frames), 0, width)
+    if type(frames) is not np.ndarray:
+        frames = np.clip(_as_int32(tokens), 0, length)
+    t, f = _as_int32(tokens), _as_int32(frames)
+    is_bad = (t < 0) | (t > width) | (f < t) | (f > length) | ((t == 0) & (f > 0) & (width > 0))
+    is_bad = np.broadcast_to(is_bad, batch)
+    if is_bad.any():
+        known = args._replace(token_lengths=tokens, frame_lengths=frames)
+        _refuse_lengths(known, _checks.first_where(is_bad))
+
+
 def _plan(args: SearchArgs) -> Call:
     args = _read(args)
+    if args.check:
+        _refuse_host_lengths(args)
     return Call(
         kernels.search,
         (args.scores, _as_int32(args.token_lengths), _as_int32(args.frame_lengths)),
@@ -221,14 +247,12 @@ def _runtime_assert(args: SearchArgs, results: Any) -> tuple[Any, str] | None:
     return kernels.were_found(results[0], scores.shape[-2], *lengths), complaint
 
 
-def _on_rows(
-    args: SearchArgs, local: Callable[[Any], Any], first_row: int
-) -> tuple[Op, Any] | None:
+def _on_rows(args: SearchArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
     if args.scores.ndim < 3:
         return None
     lengths = (args.token_lengths, args.frame_lengths)
     tokens, frames = (local(x) if _checks.rank_of(x) else x for x in lengths)
-    return SEARCH, args._replace(token_lengths=tokens, frame_lengths=frames)
+    return SEARCH, args._replace(token_lengths=tokens, frame_lengths=frames), args.check
 
 
 SEARCH: Op = publish(

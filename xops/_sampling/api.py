@@ -1,6 +1,5 @@
 """`categorical` and `filter_logits`, and their plans."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
@@ -13,7 +12,6 @@ from interop._extend import (
     apply,
     entry_point,
     is_recorded,
-    publish,
 )
 from xops import _checks
 from xops._sampling import checks, cpu, distribution, sample, seeds
@@ -121,8 +119,7 @@ def categorical(
     x = probs if is_probs else logits
     seed, key = seeds.seed_and_key(x, seed, key)
     given = (is_probs, temperature, top_k, top_p, min_p)
-    # Without `first_row`, as stored recipes have it.
-    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *given)[:-1]
+    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *given)
     if return_logprobs and not is_recorded(args):
         return tuple(apply(DRAW_WITH_LOGPROBS, args))
     # As an op of their own, the log-probabilities get a gradient that does not draw again.
@@ -148,7 +145,8 @@ def filter_logits(
     >>> xops.filter_logits([1.0, 1.0, 1.0, 0.0], temperature=0.5, top_k=2)
     array([  2.,   2.,   2., -inf])
 
-    The filters apply in this order. Each is a number or one for each row, and None turns it off.
+    The filters apply in this order. Each is a number, or one for each row with as many axes as the
+    batch. None turns it off, for a row too.
     Classes that tie with the last one kept are kept too.
 
     Args:
@@ -163,6 +161,7 @@ def filter_logits(
 
 def _describe_draw(args: DrawArgs, on_host: bool = False, with_logprobs: bool = False) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
+    args = checks.without_empty_lists(args, x.shape[:-1])
     draws = checks.read_draws(args.num_samples, args.replace, args.method)
     batch, count = x.shape[:-1], draws.samples
     if count is not None:
@@ -187,6 +186,14 @@ def _describe_draw(args: DrawArgs, on_host: bool = False, with_logprobs: bool = 
     return Batch(call, x, batch, (1, 0, 0, 0, 0, *ranks), results)
 
 
+def _plan_draw(args: DrawArgs, with_logprobs: bool = False) -> Call:
+    batch = _describe_draw(args, with_logprobs=with_logprobs)
+    count = checks.read_draws(args.num_samples, args.replace, args.method).samples
+    if args.check and (count is None or (type(count) is int and count > 0)):
+        checks.refuse_before_tracing(batch.data, args.is_probs, None if args.replace else count)
+    return batch.call
+
+
 def _draw_with_logprobs_on_cpu(args: DrawArgs) -> list[Array]:
     """Two programs, so that XLA rounds the draw as it does without the log-probabilities."""
     (samples,) = cpu.run(_describe_draw(args, on_host=True))
@@ -209,6 +216,7 @@ def _assert_drawn(args: DrawArgs, results: Any) -> tuple[Any, str] | None:
 
 def _describe_logprobs(args: LogprobArgs, on_host: bool = False) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
+    args = checks.without_empty_lists(args, x.shape[:-1])
     options, given = checks.read_options(x, args.is_probs, args, False, on_host)
     call = Call(
         distribution.logprobs,
@@ -229,6 +237,7 @@ def _logprob_specs(args: LogprobArgs) -> list[Spec]:
 
 def _describe_filter(args: FilterArgs, on_host: bool = False) -> Batch:
     x = checks.read_data(args.logits, probs=False)
+    args = checks.without_empty_lists(args, x.shape[:-1])
     options, given = checks.read_options(x, False, args, True, on_host)
     call = Call(
         distribution.filter_logits,
@@ -253,7 +262,13 @@ def logits_spec(args: Any) -> list[Spec]:
 
 
 DRAW = row_op(
-    "categorical", DrawArgs, _describe_draw, _draw_specs, indices=(0,), runtime_assert=_assert_drawn
+    "categorical",
+    DrawArgs,
+    _describe_draw,
+    _draw_specs,
+    plan=_plan_draw,
+    indices=(0,),
+    runtime_assert=_assert_drawn,
 )
 DRAW_WITH_LOGPROBS = row_op(
     "categorical_with_logprobs",
@@ -262,10 +277,9 @@ DRAW_WITH_LOGPROBS = row_op(
     functools.partial(_draw_specs, with_logprobs=True),
     indices=(0,),
     runtime_assert=_assert_drawn,
+    plan=functools.partial(_plan_draw, with_logprobs=True),
     cpu=_draw_with_logprobs_on_cpu,
 )
-# What stored programs call for one rank's rows of a DTensor.
-DRAW_FROM_ROW = publish(dataclasses.replace(DRAW, name="categorical_from_row"))
 LOGPROBS = row_op(
     "logprobs", LogprobArgs, _describe_logprobs, _logprob_specs, wrt=("x", "temperature")
 )

@@ -74,9 +74,11 @@ def _pad_on_host(x: np.ndarray, shape: Shape) -> np.ndarray:
     return padded
 
 
-def _reshaped(x: Buffer, shape: Shape) -> Buffer:
+def reshaped(x: Array, shape: Shape) -> Array:
     if x.shape == shape:
         return x
+    if type(x) is not Buffer:
+        return x.reshape(shape)
     return dataclasses.replace(row_windows(x, 1, x.dtype)[0], shape=shape, ndim=len(shape))
 
 
@@ -124,7 +126,7 @@ def in_buckets(batch: Batch) -> Call | None:
         elif lead != batch.shape and rows > 1:
             return None
         elif shape == (rows, *row) and (is_whole or rows == 1):
-            operands += [_reshaped(x, shape)]
+            operands += [reshaped(x, shape)]
         else:
             columns = row[0] if length else 1
             first, last, end = row_windows(x, rows * columns, x.dtype)

@@ -30,6 +30,7 @@ _RANGES: dict[str, tuple[float, float, str]] = {
     "frequency_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
     "presence_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
 }
+OFF = dict.fromkeys(_RANGES, 0) | {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 
 def _in_normal_range(probs: np.ndarray) -> np.ndarray:
@@ -75,16 +76,35 @@ def refuse_too_many(x: Array, count: Any) -> None:
 
 
 def per_row(name: str, value: Array, batch: Sequence[Any], rank: int = 0) -> Array:
-    """`value`, whose axes before the last `rank` must broadcast to the batch."""
+    """`value`, whose axes before the last `rank` are none, or the batch's with any of length 1."""
     shape = value.shape[: max(value.ndim - rank, 0)]
-    pairs = zip(reversed(shape), reversed(batch), strict=False)
-    fits = not any(_checks.differ([m], [n]) and _checks.differ([m], [1]) for m, n in pairs)
-    if len(shape) > len(batch) or not fits:
+    ones = [n if type(m) is int and m == 1 else m for m, n in zip(shape, batch, strict=False)]
+    if shape and (len(shape) != len(batch) or _checks.differ(ones, batch)):
         raise ValueError(
             f"{name} has shape {shape}{' before its last axis' * rank}; expected one for all rows, "
-            f"or one for each row: {tuple(batch)}."
+            f"or one for each row: {tuple(batch)}.{_spellings(shape, batch)}"
         )
     return value
+
+
+def _spellings(shape: Sequence[Any], batch: Sequence[Any]) -> str:
+    """Too few axes could be the batch's first or its last."""
+    ones = (1,) * (len(batch) - len(shape))
+    if not ones:
+        return ""
+    return (
+        f" For one for each request, give it the shape {(*shape, *ones)}. "
+        f"For one for each position, give it the shape {(*ones, *shape)}."
+    )
+
+
+def without_empty_lists(args: Any, batch: Sequence[Any]) -> Any:
+    """A batch of no requests brings an empty list for each option, with too few axes to read."""
+    if not batch or type(batch[0]) is not int or batch[0]:
+        return args
+    empty = [name for name, value in args._asdict().items() if type(value) in (list, tuple)]
+    defaults = {"seed": 0, "step": 0}
+    return args._replace(**{n: defaults.get(n) for n in empty if not getattr(args, n)})
 
 
 def refuse_out_of_range(name: str, value: np.ndarray) -> None:
@@ -94,6 +114,12 @@ def refuse_out_of_range(name: str, value: np.ndarray) -> None:
     if bad.any():
         index = _checks.first_where(bad)
         raise ValueError(f"{_checks.place(name, index)} is {value[index]}; expected {expected}.")
+
+
+def _with_off(value: Any, off: float) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_off(item, off) for item in value]
+    return off if value is None else value
 
 
 def read_option(name: str, value: Any, x: Array, check: bool) -> Array | None:
@@ -106,7 +132,7 @@ def read_option(name: str, value: Any, x: Array, check: bool) -> Array | None:
         if counts:
             return np.array(min(value, 1 << 30), np.int32)
         return np.array(value, _checks.at_least_float32(x.dtype))
-    array = per_row(name, _checks.as_array(name, value), x.shape[:-1])
+    array = per_row(name, _checks.as_array(name, _with_off(value, OFF[name])), x.shape[:-1])
     if array.dtype.kind in "cb" or (
         counts and array.dtype.kind not in "iu" and 0 not in array.shape
     ):
@@ -175,12 +201,14 @@ def refuse_bad_options(options: Any) -> None:
             refuse_out_of_range(name, fetch(value))
 
 
-def complaint(row: np.ndarray, probs: bool, distinct: int | None) -> str:
+def complaint(
+    row: np.ndarray, probs: bool, distinct: int | None, for_logits: str = "pass logits="
+) -> str:
     row = row.astype(np.float64)
     if np.isnan(row).any() or (row == np.inf).any():
         return "holds NaN or +inf; expected finite values. Look for an overflow before this call"
     if probs and (row < 0).any():
-        return "holds a negative weight; expected 0 or more. If these are logits, pass logits="
+        return f"holds a negative weight; expected 0 or more. If these are logits, {for_logits}"
     if not distinct or not (row > (0 if probs else -np.inf)).any():
         return "has no mass; expected at least one class that can be drawn. Check the mask"
     return (
@@ -232,3 +260,22 @@ def verify(x: Array, options: Options, probs: bool, distinct: int | None, status
         raise ValueError(f"{where} {complaint(fetch(x)[index], probs, distinct)}.")
     if suspect and not probs:
         warn_of_probabilities(x)
+
+
+def refuse_before_tracing(x: Array, probs: bool, distinct: int | None) -> None:
+    """A trace reads no status, so this raises what the host can already see."""
+    name, batch, classes = "probs" if probs else "logits", x.shape[:-1], x.shape[-1]
+    if any(type(size) is int and not size for size in batch):
+        return
+    if type(classes) is int and classes < (distinct or 1):
+        raise ValueError(
+            f"{name} has {classes} classes, fewer than the {distinct or 1} to be drawn. "
+            "Lower num_samples, or pass replace=True."
+        )
+    if type(x) is np.ndarray:
+        values = x.astype(np.float64)
+        is_bad = ~(values < np.inf).all(-1) | (probs & (values < 0).any(-1))
+        is_bad |= (values > (0 if probs else -np.inf)).sum(-1) < (distinct or 1)
+        if is_bad.any():
+            index = _checks.first_where(is_bad)
+            raise ValueError(f"{_checks.row(name, index)} {complaint(x[index], probs, distinct)}.")

@@ -74,12 +74,13 @@ def adjust_logits(
     >>> xops.adjust_logits([4.0, 4.0, 4.0], generated=[0, 0], frequency_penalty=0.5, bias={"2": 1})
     array([3., 4., 5.])
 
-    Each penalty is a number or one for each row.
+    Each penalty is a number or one for each row, and needs `prompt` or `generated`.
 
     Args:
         logits: Classes on the last axis.
-        prompt: Token ids `(*batch, n)`, padded with -1, or ragged lists.
-        generated: The same, for the tokens drawn so far.
+        prompt: Token ids `(*batch, n)`, or ragged lists or tensors. A negative id is padding, and
+            so is one past the vocabulary, as an image's placeholder is.
+        generated: The same, for the tokens drawn so far, none of which may be past it.
         repetition_penalty: Divides a positive logit and multiplies any other, once for each
             distinct token of `prompt` and `generated`.
         frequency_penalty: Is subtracted once for each time that a token is in `generated`.
@@ -87,15 +88,14 @@ def adjust_logits(
         bias: An array that broadcasts to the logits, a dict from token id to value, or a list of
             one dict or None for each row.
         bitmask: int32 `(*batch, ceil(V / 32))`, as xgrammar makes it. Class `i` is allowed if bit
-            `i % 32` of word `i // 32` is set.
+            `i % 32` of word `i // 32` is set. In a list of masks, None allows every class.
         check: If False, or if traced, an id outside the vocabulary is ignored, and a bad penalty
             makes its row NaN.
     """
     amounts = (repetition_penalty, frequency_penalty, presence_penalty)
     biases = decode_checks.split_bias(bias)
-    return apply(ADJUST, AdjustArgs(logits, prompt, generated, *amounts, *biases, bitmask, check))[
-        0
-    ]
+    args = AdjustArgs(logits, prompt, generated, *amounts, *biases, bitmask, check)
+    return apply(ADJUST, args)[0]
 
 
 @entry_point
@@ -111,7 +111,7 @@ def next_token(
     bitmask: Any = None,
     seed: Any = None,
     key: Any = None,
-    step: Any = 0,
+    step: Any = None,
     temperature: Any = 1.0,
     top_k: Any = None,
     top_p: Any = None,
@@ -129,6 +129,8 @@ def next_token(
     The other options are those of `adjust_logits` and `categorical`.
 
     Args:
+        step: By default the number of tokens in each row's `generated`, so that a seeded loop
+            draws with new noise at each step.
         top_logprobs: How many of the likeliest tokens to report.
         logprobs: "raw" reports on the logits as given, and "processed" on the distribution that
             was drawn from. None leaves all but `token` None.
@@ -158,7 +160,7 @@ def _verify_adjusted(given: Adjustments, classes: int, status: Any) -> None:
 
 def _describe_adjust(args: AdjustArgs, on_host: bool = False) -> Batch:
     x = checks.read_data(args.logits, probs=False)
-    given = decode_checks.read_adjustments(args, x)
+    given = decode_checks.read_adjustments(checks.without_empty_lists(args, x.shape[:-1]), x)
     # What the host has checked needs no status, and so no wait.
     check = bool(args.check) and decode_checks.has_unchecked(given)
     call = Call(
@@ -176,8 +178,9 @@ def _describe_adjust(args: AdjustArgs, on_host: bool = False) -> Batch:
 def _assert_adjusted(args: AdjustArgs | StepArgs, results: Any) -> tuple[Any, str] | None:
     if not args.check:
         return None
+    args = checks.without_empty_lists(args, args.logits.shape[:-1])
     given = decode_checks.read_adjustments(args, args.logits)
-    complaint = "A token id is outside the vocabulary, or a penalty is out of range."
+    complaint = "A token id is outside the vocabulary, or a penalty is out of range or idle."
     return ~penalties.is_misused(given, args.logits.shape[-1]), complaint
 
 
@@ -213,6 +216,7 @@ def _verify_step(x: Array, given: Adjustments, options: Options, status: Any) ->
 
 def _describe_step(args: StepArgs, on_host: bool = False) -> Batch:
     x = checks.read_data(args.logits, probs=False)
+    args = checks.without_empty_lists(args, x.shape[:-1])
     results, given = _step_results(args, x), decode_checks.read_adjustments(args, x)
     options, known = checks.read_options(x, False, args, args.check, on_host)
     arrays, form, ranks = seeds.read_seeds(args, x.shape[:-1], on_host)

@@ -1,40 +1,42 @@
 """Reads what a request brings: its history, its bias and its grammar's mask."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from interop._extend import Array, Buffer, fetch, is_float
+from interop._extend import Array, Buffer, Spec, fetch, is_float
 from xops import _checks
 from xops._buckets import OCTAVES, bucket
 from xops._sampling import checks
-from xops._sampling.penalties import Adjustments
+from xops._sampling.penalties import PENALTIES, Adjustments
 
 _SHORTEST_HISTORY = 256
 _FEWEST_BIASES = 64
 _FEW_ROWS = 1024
 
 
+def _has_dicts(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and _has_dicts(value[0])
+    return value is None or isinstance(value, Mapping)
+
+
+def _split(value: Any) -> tuple[list[Any], list[Any]]:
+    if isinstance(value, list | tuple):
+        pairs = [_split(row) for row in value]
+        return [ids for ids, _ in pairs], [values for _, values in pairs]
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"bias holds a {type(value).__name__}; expected a dict or None a row.")
+    entries = {_bias_id(token): amount for token, amount in (value or {}).items()}
+    return list(entries), list(entries.values())
+
+
 def split_bias(bias: Any) -> tuple[Any, Any, Any]:
     """An array, or else the ids and the values of dicts as lists, which a graph can hold."""
-
-    def has_dicts(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return len(value) > 0 and has_dicts(value[0])
-        return value is None or isinstance(value, Mapping)
-
-    def split(value: Any) -> tuple[list[Any], list[Any]]:
-        if isinstance(value, list | tuple):
-            pairs = [split(row) for row in value]
-            return [ids for ids, _ in pairs], [values for _, values in pairs]
-        if value is not None and not isinstance(value, Mapping):
-            raise TypeError(f"bias holds a {type(value).__name__}; expected a dict or None a row.")
-        entries = {_bias_id(token): amount for token, amount in (value or {}).items()}
-        return list(entries), list(entries.values())
-
-    return (None, *split(bias)) if bias is not None and has_dicts(bias) else (bias, None, None)
+    return (None, *_split(bias)) if bias is not None and _has_dicts(bias) else (bias, None, None)
 
 
 def _bias_id(token: Any) -> int:
@@ -44,49 +46,71 @@ def _bias_id(token: Any) -> int:
 
 
 def _stacked(name: str, value: Any, depth: int, fill: int) -> Array:
-    """Lists of unequal length, `depth` levels down, as one padded array."""
-    if not depth or not isinstance(value, list | tuple) or not value:
+    """Lists or tensors of unequal length, `depth` levels down in lists, as one padded array."""
+    if depth <= 0 or not isinstance(value, list | tuple) or not value:
         return _checks.as_array(name, [] if value is None else value)
-    rows = [_stacked(name, row, depth - 1, fill) for row in value]
-    if any(type(row) is not np.ndarray or row.ndim != depth for row in rows):
+    rows = [_stacked(name, _on_host(row), depth - 1, fill) for row in value]
+    if any(row.ndim != depth for row in rows):
         return _checks.as_array(name, value)
     if len({row.shape[:-1] for row in rows}) > 1:
         raise ValueError(f"{name} has unequal numbers of rows; only their lengths may differ.")
     # An empty list counts as floats.
     dtype = np.result_type(np.int8, *{row.dtype for row in rows if row.size})
-    table = np.full((len(rows), *rows[0].shape[:-1], max(r.shape[-1] for r in rows)), fill, dtype)
-    for slot, row in zip(table, rows, strict=True):
-        slot[..., : row.shape[-1]] = row
+    width = max(row.shape[-1] for row in rows)
+    if any(type(row) is not np.ndarray for row in rows):  # JAX traces some.
+        gaps = [[(0, 0)] * (depth - 1) + [(0, width - row.shape[-1])] for row in rows]
+        pairs = zip(rows, gaps, strict=True)
+        return jnp.stack([jnp.pad(r.astype(dtype), gap, constant_values=fill) for r, gap in pairs])
+    table = np.full((len(rows), *rows[0].shape[:-1], width), fill, dtype)
+    for padded, row in zip(table, rows, strict=True):
+        padded[..., : row.shape[-1]] = row
     return table
 
 
-def refuse_strays(name: str, ids: np.ndarray, classes: int) -> None:
-    if ids.size and not -1 <= int(ids.min()) <= int(ids.max()) < classes:
-        index = _checks.first_where((ids < -1) | (ids >= classes))
+def _list_rank(value: Any) -> int:
+    """The axes of nested lists, in which None stands for a row."""
+    if not isinstance(value, list | tuple):
+        return 1 if value is None else _checks.rank_of(value)
+    if not value or isinstance(value[0], int):
+        return 1
+    return 1 + max(map(_list_rank, value))
+
+
+def _on_host(row: Any) -> Any:
+    return fetch(row) if _checks.is_concrete(row) else row
+
+
+def refuse_strays(ids: np.ndarray, classes: int) -> None:
+    """Unlike a prompt, which may hold placeholders, `generated` came from these logits' classes."""
+    if ids.size and int(ids.max()) >= classes:
+        index = _checks.first_where(ids >= classes)
         raise ValueError(
-            f"{_checks.place(name, index)} is {ids[index]}; expected a token id below {classes}, "
-            "or -1 as padding. Check that the tokenizer is this model's."
+            f"{_checks.place('generated', index)} is {ids[index]}; expected a token id below "
+            f"{classes}, or a negative one as padding. Check that the tokenizer is this model's."
         )
 
 
-def read_ids(name: str, value: Any, batch: Sequence[Any], classes: Any, check: bool) -> Array:
-    """Token ids `(*batch, n)`. On the host they are checked, and come back as int32."""
-    ids = _stacked(name, value, len(batch), -1)
+def read_ids(name: str, value: Any, batch: Sequence[Any], checked_classes: Any = None) -> Array:
+    """Token ids `(*batch, n)`. Those on the host come back as int32, with -1 for padding."""
+    ids = _stacked(name, value, _list_rank(value) - 1, -1)
     if ids.dtype.kind not in "iu" and 0 not in ids.shape:
         raise TypeError(f"{name} has dtype {ids.dtype}; expected integer token ids.")
-    if ids.ndim != len(batch) + 1:
+    if ids.ndim == 1 and batch:
         raise ValueError(
             f"{name} has shape {ids.shape}; expected the batch's axes {tuple(batch)} and then one "
             "of token ids."
         )
     checks.per_row(name, ids, batch, 1)
+    if not ids.ndim:
+        raise ValueError(f"{name} is a scalar; expected an axis of token ids.")
     if type(ids) is Buffer and 0 in ids.shape:
         return np.zeros(ids.shape, np.int32)
     if type(ids) is not np.ndarray:
         return ids
-    if check and type(classes) is int:
-        refuse_strays(name, ids, classes)
-    return np.where((ids >= 0) & (ids < 1 << 31), ids.astype(np.int32), np.int32(-1))
+    if type(checked_classes) is int:
+        refuse_strays(ids, checked_classes)
+    narrow = np.where(ids < 1 << 31, ids.astype(np.int32), np.int32(2**31 - 1))
+    return np.where(ids >= 0, narrow, np.int32(-1))
 
 
 def _least_width(x: Array, usual: int) -> int:
@@ -107,10 +131,11 @@ def _joined(parts: Sequence[np.ndarray], least: int, fill: int, dtype: Any) -> n
 
 
 def _read_history(args: Any, x: Array) -> tuple[Array, Array, Array]:
-    prompt, generated = (
-        None if ids is None else read_ids(name, ids, x.shape[:-1], x.shape[-1], args.check)
-        for name, ids in (("prompt", args.prompt), ("generated", args.generated))
-    )
+    batch, classes = x.shape[:-1], x.shape[-1] if args.check else None
+    prompt = None if args.prompt is None else read_ids("prompt", args.prompt, batch)
+    generated = args.generated
+    if generated is not None:
+        generated = read_ids("generated", generated, batch, classes)
     parts = [ids for ids in (prompt, generated) if ids is not None]
     if not parts or any(type(ids) is not np.ndarray for ids in parts):
         return prompt, generated, None
@@ -156,20 +181,27 @@ def _read_sparse_bias(args: Any, x: Array) -> tuple[Array, Array]:
     )
     if type(values) is not np.ndarray or values.shape != ids.shape or values.dtype.kind == "c":
         raise TypeError("A dict in bias holds a value that is no plain number. Pass an array.")
-    try:
-        checks.per_row("bias", ids, x.shape[:-1], 1)
-    except ValueError:
-        raise ValueError(
-            f"bias has dicts for {ids.shape[:-1]} rows; expected one dict, or one for each row: "
-            f"{x.shape[:-1]}."
-        ) from None
+    checks.per_row("bias, as a list of dicts,", Spec(ids.shape[:-1], ids.dtype), x.shape[:-1])
     ids = np.where((ids >= 0) & (ids < 1 << 30), ids, -1)
     dtype, least = _checks.at_least_float32(x.dtype), _least_width(x, _FEWEST_BIASES)
     return _joined([ids], least, -1, np.int32), _joined([values], least, 0, dtype)
 
 
+def _holds_none(value: Any) -> bool:
+    return value is None or (isinstance(value, list | tuple) and any(map(_holds_none, value)))
+
+
+def _with_open_masks(value: Any, words: int) -> Any:
+    """Lists of masks in which each None has become a mask that allows every class."""
+    if value is None:
+        return np.full(words, -1, np.int32)
+    return [_with_open_masks(row, words) for row in value] if _holds_none(value) else value
+
+
 def _read_bitmask(value: Any, x: Array) -> Array:
-    mask = _checks.as_array("bitmask", value)
+    if _holds_none(value):
+        value = _with_open_masks(value, -(-x.shape[-1] // 32))
+    mask = _stacked("bitmask", value, _list_rank(value) - 1, 0)
     if isinstance(value, list | tuple) and type(mask) is np.ndarray and mask.dtype.kind == "i":
         mask = mask.astype(np.int32) if ((mask >= -(1 << 31)) & (mask < 1 << 32)).all() else mask
     if mask.dtype != np.int32 or not mask.ndim:
@@ -177,36 +209,42 @@ def _read_bitmask(value: Any, x: Array) -> Array:
             f"bitmask is {mask.dtype} of shape {mask.shape}; expected int32 words of 32 classes "
             "each, as xgrammar makes them. Pass a mask of booleans as a bias of 0 and -inf."
         )
-    classes, words = x.shape[-1], mask.shape[-1]
-    if type(classes) is int and type(words) is int and words > -(-classes // 32):
-        raise ValueError(
-            f"bitmask has {words} words in each row; expected at most {-(-classes // 32)} for "
-            f"{classes} classes. Allocate it for the size of the logits."
-        )
     return checks.per_row("bitmask", mask, x.shape[:-1], 1)
 
 
 def read_adjustments(args: Any, x: Array) -> Adjustments:
     ids, values = (None, None) if args.bias_ids is None else _read_sparse_bias(args, x)
-    return Adjustments(
+    given = Adjustments(
         None if args.bias is None else _read_bias(args.bias, x),
-        checks.read_option("repetition_penalty", args.repetition_penalty, x, args.check),
-        checks.read_option("frequency_penalty", args.frequency_penalty, x, args.check),
-        checks.read_option("presence_penalty", args.presence_penalty, x, args.check),
+        *(checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES),
         None if args.bitmask is None else _read_bitmask(args.bitmask, x),
         ids,
         values,
         *_read_history(args, x),
     )
+    if args.check and 0 not in x.shape[:-1]:
+        _refuse_idle_penalties(given, lambda value: value if type(value) is np.ndarray else None)
+    return given
+
+
+def _refuse_idle_penalties(given: Adjustments, read: Callable[[Array], Any]) -> None:
+    for name in () if given.histories else PENALTIES:
+        value = read(getattr(given, name))
+        if value is not None and (value != checks.OFF[name]).any():
+            raise ValueError(
+                f"{name} is given with no history, so it would do nothing; expected prompt or "
+                "generated. Pass the tokens so far, even if there are none yet."
+            )
 
 
 def refuse_misuse(given: Adjustments, classes: int) -> None:
     """For what lies on a device, once the kernel has found a bad value there."""
     checks.refuse_bad_options(given)
-    for name, ids in (("prompt", given.prompt), ("generated", given.generated)):
-        if ids is not None:
-            refuse_strays(name, fetch(ids), classes)
+    _refuse_idle_penalties(given, fetch)
+    if given.generated is not None and given.prompt_length is None:
+        refuse_strays(fetch(given.generated), classes)
 
 
 def has_unchecked(given: Adjustments) -> bool:
-    return any(type(value) is not np.ndarray for value in (*given.penalties, *given.histories))
+    values = (*given.penalties, given.generated)
+    return any(value is not None and type(value) is not np.ndarray for value in values)

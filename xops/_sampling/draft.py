@@ -37,7 +37,7 @@ def verify_draft(
     draft_probs: Any = None,
     seed: Any = None,
     key: Any = None,
-    step: Any = 0,
+    step: Any = None,
     temperature: Any = 1.0,
     top_k: Any = None,
     top_p: Any = None,
@@ -55,11 +55,13 @@ def verify_draft(
 
     Args:
         logits: The target model's, `(*batch, K + 1, V)`.
-        draft_tokens: `(*batch, K)`, padded with -1, or ragged lists. A draft ends at its first -1.
-        draft_probs: `(*batch, K, V)`, the weights that the drafts were drawn from, after any
-            filter. None is for drafts that were made without sampling.
-        check: If False, or if traced, a bad request gives a count of 0, and a draft ends at an id
-            outside the vocabulary.
+        draft_tokens: `(*batch, K)`, or ragged lists. A draft ends at its first negative id, and
+            one past the target's vocabulary is rejected.
+        draft_probs: `(*batch, K, classes)`, the weights that the drafts were drawn from, after any
+            filter. The drafter may have more or fewer classes than the target. None is for drafts
+            that were made without sampling.
+        check: If False, or if traced, a bad request gives a count of 0. Positions after the first
+            rejection may hold anything.
 
     Returns:
         The tokens `(*batch, K + 1)`, padded with -1, and how many of them are real, from 1 up.
@@ -83,8 +85,10 @@ def _read_logits(value: Any) -> Array:
 
 
 def _read_drafts(args: DraftArgs, x: Array) -> tuple[Array, Array]:
-    *batch, positions, classes = x.shape
-    drafts = decode_checks.read_ids("draft_tokens", args.draft_tokens, batch, classes, args.check)
+    *batch, positions, _ = x.shape
+    if args.draft_tokens is None and 0 in batch:
+        return np.zeros((*batch, positions - 1), np.int32), None
+    drafts = decode_checks.read_ids("draft_tokens", args.draft_tokens, batch)
     missing = positions - 1 - drafts.shape[-1]
     if isinstance(args.draft_tokens, list | tuple) and type(drafts) is np.ndarray and missing > 0:
         drafts = np.pad(drafts, [(0, 0)] * len(batch) + [(0, missing)], constant_values=-1)
@@ -98,22 +102,29 @@ def _read_drafts(args: DraftArgs, x: Array) -> tuple[Array, Array]:
     q = _checks.as_array("draft_probs", args.draft_probs)
     if q.dtype.kind not in "iub":
         _checks.require_float("draft_probs", q)
-    if _checks.differ(q.shape, (*batch, positions - 1, classes)):
+    if _checks.differ(q.shape[:-1], (*batch, positions - 1)) or (
+        positions > 1 and q.shape[-1] == 0
+    ):
         raise ValueError(
-            f"draft_probs has shape {q.shape}; expected {(*batch, positions - 1, classes)}, "
-            "a row of weights for each draft token."
+            f"draft_probs has shape {q.shape}; expected {(*batch, positions - 1)} and then the "
+            "classes: a row of weights for each draft token."
         )
     return drafts, None if positions == 1 else q
 
 
-def _are_weights(row: np.ndarray) -> bool:
-    return bool(row.min() >= 0 and 0 < row.sum(dtype="f8") < np.inf)
+def _refuse_bad_weights(row: np.ndarray, token: int, index: tuple[int, ...]) -> None:
+    where = _checks.row("draft_probs", index)
+    if not (row.min() >= 0 and 0 < row.sum(dtype="f8") < np.inf):
+        raise ValueError(f"{where} {checks.complaint(row, True, None, 'pass their softmax')}.")
+    if token >= len(row) or not row[token]:
+        raise ValueError(
+            f"{where} gives its own draft, {token}, no weight; expected the weights that it was "
+            "drawn from. For drafts that were made without sampling, leave draft_probs out."
+        )
 
 
 def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) -> None:
-    bad_row, suspect, misused = status
-    if misused:
-        decode_checks.refuse_strays("draft_tokens", fetch(drafts), x.shape[-1])
+    bad_row, suspect, _ = status
     if bad_row >= 0:
         checks.refuse_bad_options(options)
         index, _ = checks.row_name("logits", x.shape[:-2], bad_row)
@@ -125,11 +136,10 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
             if not np.isfinite(row.max(initial=-np.inf)):
                 where = _checks.row("logits", (*index, place))
                 raise ValueError(f"{where} {checks.complaint(row, False, None)}.")
-            if place < len(weights) and not _are_weights(weights[place]):
-                where = _checks.row("draft_probs", (*index, place))
-                raise ValueError(f"{where} {checks.complaint(weights[place], True, None)}.")
+            if place < len(weights):
+                _refuse_bad_weights(weights[place], ids[place], (*index, place))
         raise ValueError(
-            f"A row of draft_probs{list(index)} is too small or too large to add up. Normalise it."
+            f"{_checks.row('draft_probs', index)} is too small or large to add up. Normalise it."
         )
     if suspect:
         checks.warn_of_probabilities(x)
@@ -138,6 +148,7 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
 def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
     x = _read_logits(args.logits)
     batch, (positions, classes) = x.shape[:-2], x.shape[-2:]
+    args = checks.without_empty_lists(args, batch)
     drafts, q = _read_drafts(args, x)
     one_position = Spec((*batch, classes), x.dtype)
     options, given = checks.read_options(one_position, False, args, args.check, on_host)
@@ -162,12 +173,8 @@ def _specs(args: DraftArgs) -> list[Spec]:
 
 
 def _assert_verified(args: DraftArgs, results: Any) -> tuple[Any, str] | None:
-    if not args.check:
-        return None
-    drafts, _ = _read_drafts(args, args.logits)
-    is_known = (drafts >= -1) & (drafts < args.logits.shape[-1])
-    complaint = "A request has NaN, +inf, no mass, a bad option or a token id out of range."
-    return (results[1] > 0).all() & is_known.all(), complaint
+    complaint = "A request has NaN, +inf, no mass, a bad option or a draft of no weight."
+    return ((results[1] > 0).all(), complaint) if args.check else None
 
 
 VERIFY = row_op(

@@ -18,14 +18,24 @@ _RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
 _ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
 
 
+def _only_element(seeds: Any, rank: int) -> Any:
+    """One seed for all rows without its axes, or a process with one row would count it its own."""
+    element = seeds
+    while _checks.rank_of(element) > rank:
+        if len(element) != 1:
+            return seeds
+        element = element[0]
+    return element
+
+
 def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row: int) -> Any:
     """`args` with this process's part of all that has a value for each row."""
-    changes = {
-        field: local(value)
-        for field, value in list(args._asdict().items())[1:]
-        if value is not None
-        and (field in _ALWAYS_BY_ROW or _checks.rank_of(value) == len(batch) + _RANKS.get(field, 0))
-    }
+    changes = {}
+    for field, value in list(args._asdict().items())[1:]:
+        rank = _RANKS.get(field, 0)
+        value = _only_element(value, rank) if field in ("seed", "key") else value
+        is_by_row = field in _ALWAYS_BY_ROW or _checks.rank_of(value) == len(batch) + rank
+        changes[field] = local(value) if value is not None and is_by_row else value
     if "first_row" in args._fields:
         # With one seed, each row's stream is set by its place in the whole batch.
         changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
@@ -48,7 +58,11 @@ def row_op(
 
     def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
         batch = args[0].shape[: args[0].ndim - data_rank]
-        return (op, _local_rows(args, batch, local, first_row)) if batch else None
+        if not batch:
+            return None
+        # `filter_logits` always checks its options.
+        may_raise = getattr(args, "check", name == "filter_logits")
+        return op, _local_rows(args, batch, local, first_row), may_raise
 
     hooks: dict[str, Any] = {
         "eager": eager,
@@ -56,7 +70,6 @@ def row_op(
         "cpu": lambda args: cpu.run(describe(args, on_host=True)),
         "on_rows": on_rows,
     }
-    op = publish(
-        Op(name, arguments, lambda args: describe(args).call, abstract_eval, **hooks | given)
-    )
+    hooks = {"plan": lambda args: describe(args).call, **hooks, **given}
+    op = publish(Op(name, arguments, abstract_eval=abstract_eval, **hooks))
     return op

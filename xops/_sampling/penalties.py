@@ -9,6 +9,8 @@ from jaxtyping import Bool, Float, Int
 from xops._kernels import over_batch, put, take
 from xops._sampling.blocks import real
 
+PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+
 
 class Adjustments(NamedTuple):
     """None is off. Those that receive gradients come first."""
@@ -35,9 +37,11 @@ class Adjustments(NamedTuple):
         return [ids for ids in (self.prompt, self.generated) if ids is not None]
 
     def are_valid(self) -> Array:
+        """Without a history, only a penalty that is off is valid."""
         valid = jnp.array(True)
-        for penalty in self.penalties:
-            valid &= jnp.isfinite(penalty)
+        for name, off in zip(PENALTIES, (1, 0, 0), strict=True):
+            if (penalty := getattr(self, name)) is not None:
+                valid &= jnp.isfinite(penalty) if self.histories else penalty == off
         return valid if self.repetition_penalty is None else valid & (self.repetition_penalty > 0)
 
 
@@ -46,14 +50,15 @@ RANKS = (1, 0, 0, 0, 1, 1, 1, 1, 1, 0)
 
 
 def token_ids(ids: Int[Array, "*shape"], classes: int) -> Int[Array, "*shape"]:
-    """As int32, with -1 for padding and -2 for any other id outside the vocabulary."""
+    """As int32, with -1 for padding, which is any negative id, and -2 for one past the classes."""
     wide = real(ids)
     inside = (wide >= 0) & (wide < 2.0**31) & (ids.astype(jnp.int32) < classes)
-    return jnp.where(inside, ids.astype(jnp.int32), jnp.where(wide == -1, -1, -2).astype(jnp.int32))
+    return jnp.where(inside, ids.astype(jnp.int32), jnp.where(wide < 0, -1, -2).astype(jnp.int32))
 
 
 def _allowed(bitmask: Int[Array, " words"], classes: int) -> Bool[Array, " classes"]:
-    words = jnp.pad(bitmask, (0, -(-classes // 32) - len(bitmask)))
+    needed = -(-classes // 32)
+    words = jnp.pad(bitmask[:needed], (0, max(needed - len(bitmask), 0)))
     return ((words[:, None] >> lax.iota(jnp.int32, 32)) & 1).ravel()[:classes] > 0
 
 
@@ -90,12 +95,12 @@ def _penalise(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, "
 def _adjust_row(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
     if given.bias is not None:
         x += given.bias
-    # After the sum, so that a forbidden class gives its bias no gradient.
+    if given.bias_ids is not None and given.bias_values is not None:
+        x = put(x, given.bias_ids, take(x, given.bias_ids) + given.bias_values, given.bias_ids >= 0)
+    # After the biases, so that none revives a forbidden class or gets a gradient from it.
     if given.bitmask is not None:
         x = jnp.where(_allowed(given.bitmask, len(x)), x, -jnp.inf)
     x = jnp.where(given.are_valid(), x, jnp.nan)
-    if given.bias_ids is not None and given.bias_values is not None:
-        x = put(x, given.bias_ids, take(x, given.bias_ids) + given.bias_values, given.bias_ids >= 0)
     return _penalise(x, given) if given.histories and given.penalties else x
 
 
@@ -117,8 +122,18 @@ def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
 
 
 def is_misused(given: Adjustments, classes: int) -> Array:
-    strays = [(token_ids(ids, classes) < -1).any() for ids in given.histories]
-    return jnp.array([~given.are_valid().all(), *strays]).any()
+    misused = ~given.are_valid().all()
+    if given.generated is None or given.prompt_length is not None:  # The host has checked those.
+        return misused
+    return misused | (token_ids(given.generated, classes) < -1).any()
+
+
+def generated_count(given: Adjustments, classes: int) -> Int[Array, "*batch"]:
+    assert given.generated is not None
+    is_token = token_ids(given.generated, classes) >= 0
+    if given.prompt_length is not None:
+        is_token &= lax.iota(jnp.int32, is_token.shape[-1]) >= given.prompt_length
+    return is_token.sum(-1, jnp.int32)
 
 
 def adjust_logits(logits: Array, *rest: Any) -> tuple[Array, ...]:

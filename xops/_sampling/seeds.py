@@ -8,7 +8,7 @@ import numpy as np
 
 from interop._extend import (
     Array,
-    Buffer,
+    Spec,
     Tensor,
     bounded,
     fetch,
@@ -19,7 +19,7 @@ from interop._extend import (
     key_from,
 )
 from xops import _checks
-from xops._sampling.buckets import FIRST_ROW
+from xops._sampling.buckets import FIRST_ROW, reshaped
 from xops._sampling.checks import per_row
 from xops._sampling.random import SeedForm
 
@@ -100,15 +100,14 @@ def _is_literal(value: Any) -> bool:
     return value is None or isinstance(value, int | np.integer)
 
 
-def _read_integers(name: str, value: Any, batch: Sequence[Any]) -> tuple[Array, bool]:
+def _read_integers(name: str, value: Any) -> tuple[Array, bool]:
     """A seed or a step, and whether it has been split into words on its last axis."""
     if type(value) is int and 0 <= value < 1 << 64:
         return np.array((value >> 32, value & 0xFFFFFFFF), np.uint32), True
     if _is_literal(value):
-        words = np.array(_split(name, value), np.uint32)
-        per_row(name, words[..., 0], batch)
+        words = _checks.as_array(name, _split(name, value)).astype(np.uint32)
         return words if isinstance(value, _LISTS) else words[:2], True
-    array = per_row(name, _checks.as_array(name, value), batch)
+    array = _checks.as_array(name, value)
     if array.dtype.kind not in "iu" and 0 not in array.shape:
         raise TypeError(f"{name} has dtype {array.dtype}; expected integers.")
     if not isinstance(array, np.ndarray):
@@ -117,8 +116,21 @@ def _read_integers(name: str, value: Any, batch: Sequence[Any]) -> tuple[Array, 
     return np.stack([bits >> np.uint64(32), bits], -1).astype(np.uint32), True
 
 
+def _one_or_each(name: str, seeds: Array, batch: Sequence[Any], rank: int) -> Array:
+    """Seeds with `rank` axes of words. They do not broadcast, or rows would share their noise."""
+    shape, words = seeds.shape[: seeds.ndim - rank], seeds.shape[seeds.ndim - rank :]
+    if not shape or not _checks.differ(shape, batch):
+        return seeds
+    if all(type(size) is int and size == 1 for size in shape):
+        return reshaped(seeds, words)
+    raise ValueError(
+        f"{name} has shape {shape}{' before its last axis' * (name == 'key')}; expected one for "
+        f"all rows, or exactly one for each row: {tuple(batch)}."
+    )
+
+
 def _read_key(key: Any, batch: Sequence[Any]) -> Array:
-    words = key if type(key) is Buffer else _checks.as_array("key", key)
+    words = _checks.as_array("key", key)
     if words.dtype.kind not in "iu" or words.shape[-1:] not in ((2,), (4,)):
         raise TypeError(
             f"key is {words.dtype} of shape {words.shape}; expected a JAX key, as from "
@@ -126,7 +138,7 @@ def _read_key(key: Any, batch: Sequence[Any]) -> Array:
         )
     if type(words) is np.ndarray:
         words = words.astype(np.uint32, copy=False)
-    return per_row("key", words, batch, 1) if words.ndim > 1 else words
+    return _one_or_each("key", words, batch, 1)
 
 
 def read_seeds(
@@ -137,13 +149,22 @@ def read_seeds(
     if args.seed is None:
         seed, in_words, fresh = fresh, True, None
     else:
-        seed, in_words = _read_integers("seed", args.seed, batch)
-        if fresh is None and in_words and seed.shape[-1] == 3:
+        seed, in_words = _read_integers("seed", args.seed)
+        seed = _one_or_each("seed", seed, batch, in_words)
+        if in_words and seed.shape == (3,):
+            # A list of one seed, or of one None.
+            seed, fresh = fresh if seed[2] else seed[:2], None
+        elif fresh is None and in_words and seed.shape[-1] == 3:
             # A batch with no unseeded row shares its program with one that has some.
             fresh = _NO_KEY
-    step, step_in_words = _STEP_0, True
-    if type(args.step) is not int or args.step:
-        step, step_in_words = _read_integers("step", args.step, batch)
+    step: Array = _STEP_0
+    step_in_words = True
+    if args.step is None:
+        if getattr(args, "generated", None) is not None:
+            step, step_in_words = None, False  # The kernel counts those tokens.
+    elif type(args.step) is not int or args.step:
+        step, step_in_words = _read_integers("step", args.step)
+        per_row("step", Spec(step.shape[: step.ndim - step_in_words], step.dtype), batch)
     # On the host a batch may run in slices, which then share the first one's program.
     first_row = _ROW_0 if args.first_row is None and on_host else args.first_row
     ranks = (in_words, step_in_words, 1, FIRST_ROW)

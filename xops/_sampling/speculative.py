@@ -70,16 +70,21 @@ def _verify(
     """One request's tokens, their count, and its bad positions. `drafts` ends in -1."""
     places, classes = (lax.iota(jnp.int32, size) for size in x.shape)
     length = lax.argmax(drafts < 0, 0, jnp.int32)
-    is_draft, bad = places < length, (places <= length) & ~targets.valid
+    is_draft, is_bad = places < length, ~targets.valid
 
     p_of_draft = targets.probability(real(jax.vmap(take)(x, drafts)), drafts)
+    p_of_draft = jnp.where(drafts < x.shape[1], p_of_draft, 0)
     q_of_draft = jnp.ones_like(p_of_draft)
     if q is not None:
         totals = jnp.append(jax.vmap(lambda row: _draft_total(row, control))(q), 1)
-        bad |= is_draft & ~((totals > 0) & (totals < jnp.inf))
-        q_of_draft = jnp.append(real(jax.vmap(take)(q, drafts[:-1])), 1) / totals
-    accepted = is_draft & (stream.uniform(2 * _FIRST_TURN - 1, places) * q_of_draft < p_of_draft)
-    last = lax.argmin(accepted, 0, jnp.int32)
+        weights = jnp.append(real(jax.vmap(take)(q, drafts[:-1])), 1)
+        # A draft of no weight cannot have been drawn from `q`, and would always be accepted.
+        is_bad |= is_draft & ~((totals < jnp.inf) & (weights > 0) & (drafts < q.shape[1]))
+        q_of_draft, q = weights / totals, q[:, : x.shape[1]]
+    chance = stream.uniform(2 * _FIRST_TURN - 1, places)
+    last = lax.argmin(is_draft & ~is_bad & (chance * q_of_draft < p_of_draft), 0, jnp.int32)
+    # What lies after the first rejection is never read.
+    bad = is_bad & (places == last)
 
     p = jax.tree.map(lambda a: take(a, last), targets).probability(real(take(x, last)), classes)
     drafted = (
@@ -95,12 +100,18 @@ def _verify(
     return jnp.where(places < count, jnp.where(places < last, drafts, drawn), -1), count, bad
 
 
+def _draft_ids(drafts: Array) -> Array:
+    """As int32, with -1 for padding. An id that is too large for that is past any vocabulary."""
+    ids = token_ids(drafts, 2**31 - 1)
+    return jnp.where(ids < -1, 2**31 - 1, ids)
+
+
 def verify_draft(logits: Array, drafts: Array, q: Array | None, *rest: Any) -> tuple[Array, ...]:
     """The tokens, their counts, and with `check` a status. A bad request gives no token."""
     *arrays, form, given, check = rest
     logits, q, (options, seeds) = lax.stop_gradient((logits, q, regrouped(arrays, Options, Seeds)))
-    batch, (positions, classes) = logits.shape[:-2], logits.shape[-2:]
-    drafts = jnp.broadcast_to(token_ids(drafts, classes), (*batch, positions - 1))
+    batch, positions = logits.shape[:-2], logits.shape[-2]
+    drafts = jnp.broadcast_to(_draft_ids(drafts), (*batch, positions - 1))
     if 0 in logits.shape:
         tokens, counts = jnp.full(logits.shape[:-1], -1), jnp.zeros(batch, int)
         bad = tokens < 0
@@ -109,7 +120,7 @@ def verify_draft(logits: Array, drafts: Array, q: Array | None, *rest: Any) -> t
         options = jax.tree.map(lambda option: option[..., None], options)
         targets = each_row(lambda x, o, control: _target(x, o, given, control), x, options, given)
         if q is not None:
-            q = jnp.pad(q, [(0, 0)] * (q.ndim - 1) + [(0, x.shape[-1] - classes)])
+            q = jnp.pad(q, [(0, 0)] * (q.ndim - 1) + [(0, max(x.shape[-1] - q.shape[-1], 0))])
         ended = jnp.pad(drafts, [(0, 0)] * len(batch) + [(0, 1)], constant_values=-1)
 
         def over_requests(args: Any, control: Control) -> Any:
@@ -121,4 +132,4 @@ def verify_draft(logits: Array, drafts: Array, q: Array | None, *rest: Any) -> t
     results = tokens.astype(index_dtype()), counts.astype(index_dtype())
     if not check:
         return results
-    return *results, survey(logits[..., 0, :], bad, False, (drafts < -1).any())
+    return *results, survey(logits[..., 0, :], bad, False)

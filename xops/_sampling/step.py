@@ -76,6 +76,8 @@ def _report(x: Array, token: Array, temperature: Any, count: int, control: Contr
         return jnp.where(gaps > -jnp.inf, finite / temperature, -jnp.inf)
 
     total = control.row_sum(x, lambda values: jnp.exp(scaled(values)))
+    # A mask may have hidden NaN or +inf from the draw, but not from the raw logits.
+    good &= jnp.isfinite(total)
     top_tokens = _top_tokens(row, maxima, count, control)
     logprobs = scaled(take(x, jnp.append(top_tokens, token))) - jnp.log(jnp.where(good, total, 1))
     logprobs = jnp.where(good, logprobs, jnp.nan)
@@ -120,10 +122,13 @@ def next_token(logits: Array, temperature: Array, *rest: Any) -> tuple[Array, ..
         tops = [jnp.repeat(a[..., None], count, -1) for a in (token, nan)]
         results = (token, nan, token, *tops)[: 5 if logprobs else 1]
     else:
+        if seeds.step is None:
+            seeds = seeds._replace(step=penalties.generated_count(adjustments, classes))
         streams = open_streams(seeds, form, batch)
         results = each_row(draw, x, options, given, streams)
         if logprobs == "raw":
-            results += each_row(report_raw, logits, Options(*[None] * 4), given, results[0])
+            report = each_row(report_raw, logits, Options(*[None] * 4), given, results[0])
+            results = (jnp.where(report.rank < 0, -1, results[0]), *report)
     results = tuple(r.astype(index_dtype()) if r.dtype.kind == "i" else r for r in results)
     if not check:
         return results

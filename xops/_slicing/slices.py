@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from interop._extend import Array, Call, Op, Spec, Tensor, apply, entry_point, publish
+from interop._extend import Array, Call, LocalCall, Op, Spec, Tensor, apply, entry_point, publish
 from xops import _checks
 from xops._slicing import bounds, cpu, kernels, memory, standard, views
 
@@ -147,12 +147,12 @@ def _select_specs(args: SelectArgs) -> list[Spec]:
     return [Spec((*x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)]
 
 
-def _slice_on_rows(args: SliceArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
-    return None if 0 in _bounds(args.x, args) else (STRIDED_SLICE, args)
+def _slice_on_rows(args: SliceArgs, local: Any, first_row: int) -> LocalCall | None:
+    return None if 0 in _bounds(args.x, args) else (STRIDED_SLICE, args, False)
 
 
-def _select_on_rows(args: SelectArgs, local: Any, first_row: int) -> tuple[Op, Any] | None:
-    return (SELECT, args) if _checks.axis_of("dim", args.dim, args.x.ndim) else None
+def _select_on_rows(args: SelectArgs, local: Any, first_row: int) -> LocalCall | None:
+    return (SELECT, args, False) if _checks.axis_of("dim", args.dim, args.x.ndim) else None
 
 
 STRIDED_SLICE: Op = publish(

@@ -40,7 +40,7 @@ def _by_tensors(xp: StandardOps, x: Tensor, axis: int, entry: bounds.Bounds) -> 
     """`bounds.span` at run time, and a gather."""
     size, stride = xp.constant(xp.shape(x)[axis]), integer(xp, entry[2])
     if not is_constant(entry[2]):
-        stride = xp.require(lambda: ~(stride == 0), "strides must not be 0.", stride)
+        stride = xp.insist(lambda: ~(stride == 0), "strides must not be 0.", stride)
     forward = stride > 0
 
     def passed(bound: Any, default: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def as_strided(xp: StandardOps, args: Any) -> list[Tensor]:
     if type(size) is not int or not is_constant([shape, strides, args.offset]):
         reached = index
         complaint = "as_strided reaches outside x."
-        index = xp.require(lambda: (reached >= 0) & (reached < size), complaint, index)
+        index = xp.insist(lambda: (reached >= 0) & (reached < size), complaint, index)
     flat = xp.reshape(x, [size])
     if not sizes:
         return [xp.select(xp.take(flat, xp.unsqueeze(index, 0), 0), 0, 0)]

@@ -1,5 +1,6 @@
 """A decoding step and the acceptance of drafts, one token at a time, in float64."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xops._results import NextToken
-from xops.reference._sampling import categorical, filtered, generators, log_softmax, result_type
+from xops.reference._sampling import (
+    categorical,
+    filtered,
+    for_each_row,
+    generators,
+    log_softmax,
+    result_type,
+)
 
 
 def _row_of(value: Any, row: tuple[int, ...]) -> Any:
@@ -17,13 +25,31 @@ def _row_of(value: Any, row: tuple[int, ...]) -> Any:
     return value
 
 
-def _tokens(name: str, value: Any, row: tuple[int, ...], classes: int, check: bool) -> list[int]:
-    """One row's ids, with -1 for padding and for any id outside the vocabulary."""
+def _tokens(value: Any, row: tuple[int, ...]) -> list[int]:
     ids = None if value is None else _row_of(value, row)
-    ids = [] if ids is None else [int(token) for token in ids]
-    if check and not all(-1 <= token < classes for token in ids):
-        raise ValueError(f"Row {row} of {name} has a token id outside the vocabulary.")
-    return [token if 0 <= token < classes else -1 for token in ids]
+    return [] if ids is None else [int(token) for token in ids]
+
+
+def _generated(value: Any, row: tuple[int, ...], classes: int, check: bool) -> list[int]:
+    ids = _tokens(value, row)
+    if check and any(token >= classes for token in ids):
+        raise ValueError(f"Row {row} of generated has a token id outside the vocabulary.")
+    return [token for token in ids if 0 <= token < classes]
+
+
+def _allowed(bitmask: Any, classes: int) -> np.ndarray:
+    if bitmask is None:
+        return np.ones(classes, bool)
+    if len(bitmask) and (bitmask[0] is None or np.ndim(np.array(bitmask[0], object))):
+        return np.array([_allowed(row, classes) for row in bitmask])
+    words = [int(word) for word in bitmask]
+    return np.array([i // 32 < len(words) and words[i // 32] >> i % 32 & 1 for i in range(classes)])
+
+
+def _require_batch_axes(name: str, value: np.ndarray, x: np.ndarray) -> np.ndarray:
+    if value.ndim not in (0, 1, x.ndim):
+        raise ValueError(f"{name} has shape {value.shape}; expected no batch axes, or all of them.")
+    return value
 
 
 def _dense_bias(bias: Any, classes: int, check: bool) -> Any:
@@ -54,25 +80,26 @@ def adjust_logits(
 ) -> np.ndarray:
     given = np.asarray(logits)
     x, batch, classes = given.astype(np.float64), given.shape[:-1], given.shape[-1]
+    if 0 in batch:
+        return x.astype(result_type(given))
     with np.errstate(invalid="ignore"):
-        x += _dense_bias(bias, classes, check)
+        x += _require_batch_axes("bias", _dense_bias(bias, classes, check), x)
     # Whatever its bias, a forbidden class stays forbidden.
-    if bitmask is not None:
-        words = np.asarray(bitmask)
-        for i in range(classes):
-            allowed = i // 32 < words.shape[-1] and (words[..., i // 32] >> i % 32) & 1
-            x[..., i] = np.where(allowed, x[..., i], -np.inf)
+    x = np.where(_require_batch_axes("bitmask", _allowed(bitmask, classes), x), x, -np.inf)
     amounts = ((repetition_penalty, 1), (frequency_penalty, 0), (presence_penalty, 0))
-    columns = [np.broadcast_to(off if value is None else value, batch) for value, off in amounts]
+    columns = [for_each_row(value, batch, off) for value, off in amounts]
     for row in np.ndindex(batch):
         repetition, frequency, presence = (float(column[row]) for column in columns)
-        if not (repetition > 0 and np.isfinite([repetition, frequency, presence]).all()):
+        is_valid = repetition > 0 and np.isfinite([repetition, frequency, presence]).all()
+        if prompt is None and generated is None:
+            is_valid = (repetition, frequency, presence) == (1, 0, 0)
+        if not is_valid:
             if check:
-                raise ValueError(f"Row {row} has a penalty that is out of range.")
+                raise ValueError(f"Row {row} has a penalty that is out of range, or no history.")
             x[row] = np.nan
             continue
-        drawn = _tokens("generated", generated, row, classes, check)
-        for token in {*_tokens("prompt", prompt, row, classes, check), *drawn} - {-1}:
+        drawn = _generated(generated, row, classes, check)
+        for token in {*(t for t in _tokens(prompt, row) if 0 <= t < classes), *drawn}:
             value, count = x[row][token], drawn.count(token)
             value = value / repetition if value > 0 else value * repetition
             x[row][token] = value - frequency * count - presence * (count > 0)
@@ -91,7 +118,7 @@ def next_token(
     bitmask: Any = None,
     seed: Any = None,
     key: Any = None,
-    step: Any = 0,
+    step: Any = None,
     temperature: Any = 1.0,
     top_k: Any = None,
     top_p: Any = None,
@@ -112,6 +139,10 @@ def next_token(
         check=check,
     )
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    if step is None:
+        step = np.zeros(adjusted.shape[:-1], int)
+        for row in np.ndindex(step.shape):
+            step[row] = len(_generated(generated, row, adjusted.shape[-1], check))
     token = categorical(logits=adjusted, seed=seed, key=key, step=step, check=check, **filters)
     if logprobs is None:
         return NextToken(token)
@@ -126,6 +157,10 @@ def next_token(
     logprob, top = (np.full(shape, np.nan, dtype) for shape in shapes)
     rank, top_tokens = (np.full(shape, -1) for shape in shapes)
     for row in np.ndindex(token.shape):
+        if not (x[row] < np.inf).all():
+            if check:
+                raise ValueError(f"Row {row} of logits holds NaN or +inf.")
+            token[row] = -1
         if token[row] >= 0:
             logp = log_softmax(x[row])
             logprob[row], rank[row] = logp[token[row]], 1 + (x[row] > x[row][token[row]]).sum()
@@ -134,18 +169,26 @@ def next_token(
     return NextToken(token, logprob, rank, top_tokens, top)
 
 
-def _accept(x: np.ndarray, drafts: list[int], q: np.ndarray, rng: Any) -> list[int]:
+def _accept(x: np.ndarray, drafts: list[int], q: np.ndarray | None, rng: Any) -> list[int]:
     """`x` has the filtered logits, and `q` the draft's weights, for each position."""
-    if not (
-        np.isfinite(x.max(1)).all() and (q >= 0).all() and np.isfinite(q).all() and q.any(1).all()
-    ):
-        return []
-    p, q = np.exp(log_softmax(x)), q / q.sum(1, keepdims=True)
     for i, token in enumerate(drafts):
-        if not rng.random() * q[i, token] < p[i, token]:
-            residual = np.maximum(p[i] - q[i], 0) if (p[i] > q[i]).any() else p[i]
-            return [*drafts[:i], rng.choice(len(residual), p=residual / residual.sum())]
-    return [*drafts, rng.choice(p.shape[1], p=p[-1])]
+        if not np.isfinite(x[i].max()):
+            return []
+        p = np.exp(log_softmax(x[i]))
+        # Both on the same classes, and one more for any id past them.
+        size = 1 + max(len(p), 0 if q is None else q.shape[1])
+        token, p = min(token, size - 1), np.pad(p, (0, size - len(p)))
+        weights = np.arange(size) == token if q is None else np.pad(q[i], (0, size - len(q[i])))
+        if not ((weights >= 0).all() and np.isfinite(weights).all() and weights[token] > 0):
+            return []
+        weights = weights / weights.sum()
+        if not rng.random() * weights[token] < p[token]:
+            residual = np.maximum(p - weights, 0) if (p > weights).any() else p
+            return [*drafts[:i], rng.choice(size, p=residual / residual.sum())]
+    last = x[len(drafts)]
+    if not np.isfinite(last.max()):
+        return []
+    return [*drafts, rng.choice(len(last), p=np.exp(log_softmax(last)))]
 
 
 def verify_draft(
@@ -155,27 +198,21 @@ def verify_draft(
     draft_probs: ArrayLike | None = None,
     seed: Any = None,
     key: Any = None,
-    step: Any = 0,
+    step: Any = None,
     temperature: Any = 1.0,
     top_k: Any = None,
     top_p: Any = None,
     min_p: Any = None,
     check: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    options = [
-        o if o is None else np.asarray(o)[..., None] for o in (temperature, top_k, top_p, min_p)
-    ]
+    batch = np.shape(logits)[:-2]
+    options = [for_each_row(o, batch)[..., None] for o in (temperature, top_k, top_p, min_p)]
     x = filtered(np.asarray(logits), *options)
-    batch, classes = x.shape[:-2], x.shape[-1]
     tokens, counts = np.full(x.shape[:-1], -1), np.zeros(batch, int)
     for row, rng in generators(seed, key, step, batch, purpose=1):
-        drafts = [*_tokens("draft_tokens", draft_tokens, row, classes, check), -1]
-        drafts = drafts[: drafts.index(-1)]
-        if draft_probs is None:
-            q = np.equal.outer(drafts, np.arange(classes)).astype(np.float64)
-        else:
-            q = np.asarray(draft_probs)[row][: len(drafts)].astype(np.float64)
-        accepted = _accept(x[row][: len(drafts) + 1], drafts, q, rng)
+        drafts = list(itertools.takewhile(lambda token: token >= 0, _tokens(draft_tokens, row)))
+        q = None if draft_probs is None else np.asarray(draft_probs)[row].astype(np.float64)
+        accepted = _accept(x[row], drafts, q, rng)
         if check and not accepted:
             raise ValueError(f"Row {row} has NaN, +inf, a negative weight or no mass.")
         tokens[row][: len(accepted)], counts[row] = accepted, len(accepted)

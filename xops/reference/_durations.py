@@ -66,6 +66,17 @@ def expand(
     return (frames, np.asarray(np.minimum(counts.sum(-1), length))) if return_lengths else frames
 
 
+def _with_room(ends: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """Moves each token's end as little as gives it and all the later tokens their least."""
+    ends = ends.copy()
+    for row in np.ndindex(ends.shape[:-1]):
+        start, total = 0, max(ends[row].max(initial=0), least[row].sum())
+        for token, end in enumerate(ends[row]):
+            latest = total - least[row][token + 1 :].sum()
+            start = ends[row][token] = min(max(end, start + least[row][token]), latest)
+    return ends
+
+
 def scale_durations(
     durations: ArrayLike,
     scale: Any = 1.0,
@@ -89,7 +100,7 @@ def scale_durations(
         counts = np.ceil(scaled)
     elif rounding == "cumulative":
         ends = np.rint(scaled.cumsum(-1, np.float64).astype(np.float32))
-        counts = np.diff(ends.astype(np.int64), prepend=0)
+        counts = np.diff(_with_room(ends.astype(np.int64), (values > 0) * min_duration), prepend=0)
     else:
         raise ValueError(f"rounding is {rounding!r}; expected one of the four that xops has.")
     return np.where(values > 0, np.maximum(counts, min_duration), counts).astype(np.int64)
@@ -118,6 +129,8 @@ def pool_by_duration(
         raise ValueError(f"reduce is {reduce!r}; expected 'mean' or 'sum'.")
     counts = _spans(durations, check)
     x, batch, axis = _sequence_first(frames, counts, axis, tokens=False)
+    if x.dtype.kind in "biu" and x.itemsize < 4:
+        x = x.astype(np.int64)
     exact = x.dtype if x.dtype.kind in "iu" else complex if x.dtype.kind == "c" else float
     pooled = np.zeros((*counts.shape, *x.shape[batch + 1 :]), exact)
     for row in np.ndindex(x.shape[:batch]):

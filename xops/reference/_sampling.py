@@ -29,10 +29,20 @@ def _filter_row(x: np.ndarray, temperature: Any, top_k: Any, top_p: Any, min_p: 
     return np.where(np.exp(x - x.max()) >= min_p * (1 - _SLACK), x, -np.inf)
 
 
+def for_each_row(value: Any, batch: tuple[int, ...], off: Any = None) -> np.ndarray:
+    """An option as an array of the batch's shape, with `off` for each None."""
+    given = np.array(value, object)
+    if given.size == 0 and 0 in batch:
+        return np.zeros(batch)
+    if given.ndim not in (0, len(batch)):
+        raise ValueError(f"An option has shape {given.shape}; expected no axes, or the batch's.")
+    return np.broadcast_to(np.where(np.equal(given, np.array(None)), off, given), batch)
+
+
 def filtered(x: np.ndarray, *options: Any) -> np.ndarray:
     batch = x.shape[:-1]
     columns = [
-        np.broadcast_to(off if value is None else value, batch)
+        for_each_row(value, batch, off)
         for value, off in zip(options, (1.0, 0, 1.0, 0.0), strict=True)
     ]
     result = np.empty(x.shape)
@@ -87,11 +97,15 @@ def generators(
             raise TypeError("Both seed and key were given; expected one at most.")
         words = np.asarray(jax.random.key_data(key)).astype(object)
         seed = words[..., 0] * 2**32 + words[..., 1]
-    seeds, steps = np.array(seed, object), np.broadcast_to(np.array(step, object), batch)
+    seeds, steps = np.array(seed, object), for_each_row(step, batch, 0)
+    if seeds.size == 1 and seeds.shape != batch:
+        seeds = seeds.reshape(())
+    if seeds.ndim and seeds.shape != batch and 0 not in batch:
+        raise ValueError(f"The seeds have shape {seeds.shape}; expected one, or the batch's shape.")
     shared = None if seeds.ndim else _entropy(seeds[()])
     for place, row in enumerate(np.ndindex(batch)):
         # One seed gives each place in the batch a stream. A row's own seed ignores its place.
-        entropy = _entropy(np.broadcast_to(seeds, batch)[row]) if shared is None else shared
+        entropy = _entropy(seeds[row]) if shared is None else shared
         stream = 0 if shared is None else place
         yield row, np.random.default_rng([entropy, int(steps[row]) % 2**64, stream, purpose])
 

@@ -14,6 +14,9 @@ from interop._op import Shape, Spec, Tensor
 from interop._standard import Size
 
 _INT64 = np.dtype(np.int64)
+_FUSED_WITH_SCALE = {
+    f"pd_op.{name}" for name in ("add", "subtract", "multiply", "divide", "matmul")
+}
 _BRIEFLY = {f"print_tensor_{part}": False for part in ("name", "type", "shape", "layout", "lod")}
 
 
@@ -78,7 +81,13 @@ class Ops:
     def as_size(self, scalar: Tensor) -> Size:
         return scalar
 
-    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
+    def as_result(self, x: Tensor, shape: Shape) -> Tensor:
+        # The caller's `x * 2` would be fused with our arithmetic, and lost: see `multiply`.
+        if spec(x).dtype != np.float32 and x.get_defining_op().name() in _FUSED_WITH_SCALE:
+            x = paddle._C_ops.tile(x, [1] * x.ndim)
+        return self._with_shape(x, shape)
+
+    def _with_shape(self, x: Tensor, shape: Shape) -> Tensor:
         if all(n in (None, found) for n, found in zip(shape, x.shape, strict=True)):
             return x
         pairs = zip(shape, self.shape(x), strict=True)
@@ -98,6 +107,17 @@ class Ops:
             return true()
 
         return self.where(paddle.static.nn.cond(fine, true, fail), x, 0)
+
+    def insist(
+        self, holds: Callable[[], Tensor], complaint: str, x: Tensor, of_sizes: bool = False
+    ) -> Tensor:
+        return self.require(holds, complaint, x)
+
+    def measure(self, x: Tensor, axis: int) -> Tensor:
+        return self.constant(self.shape(x)[axis])
+
+    def open_axes_broadcast(self) -> bool:
+        return True
 
     def arange(self, size: Size) -> Tensor:
         return paddle.arange(size, dtype="int64")
@@ -162,7 +182,7 @@ class Ops:
             other = self.constant(np.asarray(other, spec(x).dtype))
         shape, keep.stop_gradient = paddle.shape(x), True
         keep, other = (paddle.expand(y, shape) if x.ndim else y for y in (keep, other))
-        return self.with_shape(paddle._C_ops.where(keep, _fenced(x), other), spec(x).shape)
+        return self._with_shape(paddle._C_ops.where(keep, _fenced(x), other), spec(x).shape)
 
     def cumsum(self, x: Tensor, axis: int) -> Tensor:
         return paddle.cumsum(_fenced(x), axis)

@@ -57,7 +57,7 @@ class Ops:
     def as_size(self, scalar: Tensor) -> Size:
         return scalar
 
-    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
+    def as_result(self, x: Tensor, shape: Shape) -> Tensor:
         x = tf.identity(x)
         x.set_shape(shape)
         return x
@@ -65,6 +65,22 @@ class Ops:
     def require(self, holds: Callable[[], Tensor], complaint: str, x: Tensor) -> Tensor:
         with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(holds()), [complaint])]):
             return tf.identity(x)
+
+    def insist(
+        self, holds: Callable[[], Tensor], complaint: str, x: Tensor, of_sizes: bool = False
+    ) -> Tensor:
+        # TFLite and XLA drop the assertion. Both refuse to reshape two elements to one, which XLA
+        # must know as it compiles. TFLite refuses a gather out of range too.
+        fine = tf.reduce_all(holds())
+        failed = self.require(lambda: fine, complaint, 1 - tf.cast(fine, tf.int32))
+        zero = tf.reshape(tf.range(failed + 1), []) if of_sizes else tf.gather([0], failed)
+        return x + tf.cast(zero, x.dtype)
+
+    def measure(self, x: Tensor, axis: int) -> Tensor:
+        return self.constant(self.shape(x)[axis])
+
+    def open_axes_broadcast(self) -> bool:
+        return True
 
     def arange(self, size: Size) -> Tensor:
         return tf.range(self.constant(size))

@@ -70,6 +70,7 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> N
     # Where each tensor stands among the arguments. One inside a list has no place of its own.
     marked = decode([slice(i) for i in range(len(tensors))], sizes, recipe)[1]
     ctx.places = {arg.stop: i for i, arg in enumerate(marked) if isinstance(arg, slice)}
+    ctx.shapes = [tensor.shape for tensor in tensors]
     ctx.no_sizes = None if sizes else []
 
 
@@ -80,6 +81,11 @@ def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, Any, None]
         needed[place] = needs[i]
     found = _saved.gradients(ctx, needed, cotangents)
     grads = [found[ctx.places[i]] if i in ctx.places else None for i in range(len(needs))]
+    # The migration of an old recipe may have given an option further axes.
+    grads = [
+        g if g is None or g.ndim == len(shape) else g.reshape(shape)
+        for g, shape in zip(grads, ctx.shapes, strict=True)
+    ]
     return grads, ctx.no_sizes, None
 
 

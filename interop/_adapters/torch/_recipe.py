@@ -13,11 +13,12 @@ import torch
 from interop._cache import bounded
 from interop._frameworks import adapter_of
 from interop._memory import DTYPES
-from interop._op import Op, Spec, published
+from interop._op import Op, Spec
+from interop._stored import argument_names, restored
 from interop._trees import fetch, refuse_listed
 
-VERSION = 2
-"""Version 2 adds floats that come as tensors. A recipe without one is still written as 1."""
+VERSION = 3
+"""Version 2 adds floats that come as tensors, and version 3 the names of the op's arguments."""
 
 
 class _Encoder:
@@ -25,7 +26,6 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self.sizes: list[Any] = []
-        self.version = 1
 
     def entry(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -37,7 +37,6 @@ class _Encoder:
         if isinstance(arg, torch.SymFloat):
             # To read it would fix the graph to this value. Arithmetic keeps it an input.
             self.tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * arg)
-            self.version = 2
             return {"float": len(self.tensors) - 1}
         if isinstance(arg, torch.SymBool):
             return bool(arg)
@@ -64,7 +63,8 @@ class _Encoder:
 def encode(op: Op, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
     encoder = _Encoder()
     call = {"op": encoder.entry(op), "args": list(map(encoder.entry, args))}
-    return encoder.tensors, encoder.sizes, json.dumps({"version": encoder.version, **call})
+    recipe = {"version": VERSION, **call, "names": argument_names(op, args)}
+    return encoder.tensors, encoder.sizes, json.dumps(recipe)
 
 
 @bounded(1024)
@@ -92,9 +92,10 @@ def _value(tensors: Sequence[Any], sizes: Sequence[Any], entry: Any) -> Any:
         return np.frombuffer(bytes.fromhex(body[2]), DTYPES[body[0]]).reshape(body[1])
     if kind == "spec":
         return Spec(_value(tensors, sizes, body[1]), DTYPES[body[0]])
-    return published(body) if kind == "op" else complex(*body)
+    return body if kind == "op" else complex(*body)
 
 
 def decode(tensors: Sequence[Any], sizes: Sequence[Any], recipe: str) -> tuple[Op, Sequence[Any]]:
     parsed = _parse(recipe)
-    return _value(tensors, sizes, parsed["op"]), _value(tensors, sizes, parsed["args"])
+    args = _value(tensors, sizes, parsed["args"])
+    return restored(parsed["op"]["op"], args, parsed.get("names"))

@@ -59,12 +59,30 @@ class _Ops:
         torch._check(size >= 0)
         return size
 
-    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
+    def as_result(self, x: Tensor, shape: Shape) -> Tensor:
         # The caller may go on to `view` it. ONNX has no strides, so this adds no operator.
         return x.clone(memory_format=torch.contiguous_format)
 
     def require(self, holds: Callable[[], Tensor], complaint: str, x: Tensor) -> Tensor:
         return x
+
+    def insist(
+        self, holds: Callable[[], Tensor], complaint: str, x: Tensor, of_sizes: bool = False
+    ) -> Tensor:
+        # A gather out of range.
+        failures = (~holds()).to(torch.int64).reshape(-1).sum(0, keepdim=True)
+        zero = self.constant(np.zeros(1, np.int64)).index_select(0, failures).sum()
+        return x + zero.to(x.dtype)
+
+    def measure(self, x: Tensor, axis: int) -> Tensor:
+        if torch.jit.is_tracing() or type(x.shape[axis]) is int:
+            return self.constant(x.shape[axis])
+        # torch.export takes axes of one name to be equal, and would drop their comparison.
+        sizes = torch.onnx.ops.symbolic("::Shape", (x,), dtype=torch.int64, shape=(x.ndim,))
+        return sizes[axis]
+
+    def open_axes_broadcast(self) -> bool:
+        return torch.jit.is_tracing()
 
     def arange(self, size: Size) -> Tensor:
         return torch.arange(size, dtype=torch.int64, device=self._device)

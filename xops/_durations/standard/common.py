@@ -9,7 +9,7 @@ import numpy as np
 
 from interop._extend import Size, StandardOps, Symbol, Tensor, is_float
 from xops import _checks
-from xops._checks import FLOAT32, INT64
+from xops._checks import INT64
 from xops._durations import checks
 from xops._standard import (
     at_most,
@@ -23,26 +23,39 @@ from xops._standard import (
     tensor,
 )
 
+MOST_TOKENS = 1 << 23
+"""In a row whose fractions are added up."""
+
 
 def row_numbers(xp: StandardOps, batch: Sequence[Size]) -> Tensor:
     """`(*batch, 1)`: each row's place once the batch axes are flattened."""
     return xp.reshape(xp.arange(product(xp, batch)), [*batch, 1])
 
 
-def require_shape(
-    xp: StandardOps, x: Tensor, sizes: Sequence[Size], complaint: str, gated: Tensor
+def require_sizes(
+    xp: StandardOps,
+    x: Tensor,
+    durations: Tensor,
+    count: int,
+    complaint: str,
+    gated: Tensor,
+    may_be_1: bool = False,
 ) -> Tensor:
-    """`gated`, once the leading sizes of `x` prove to be `sizes`."""
-    pairs = [
-        (m, n)
-        for m, n in zip(xp.shape(x), sizes, strict=False)
-        if not (type(m) is int and type(n) is int)
-    ]
+    """`gated`, once `x` proves to have the first `count` sizes of `durations`, in any format."""
+    pairs = zip(xp.shape(x)[:count], xp.shape(durations), strict=False)
+    axes = [i for i, (m, n) in enumerate(pairs) if not (type(m) is int and type(n) is int)]
 
-    def agree() -> Tensor:
-        return functools.reduce(operator.and_, [xp.constant(m) == xp.constant(n) for m, n in pairs])
+    def agrees(axis: int) -> Tensor:
+        size = xp.measure(x, axis)
+        is_equal = size == xp.measure(durations, axis)
+        if may_be_1 and (xp.open_axes_broadcast() or type(xp.shape(x)[axis]) is int):
+            return is_equal | (size == xp.constant(1))
+        return is_equal
 
-    return xp.require(agree, complaint, gated) if pairs else gated
+    def all_agree() -> Tensor:
+        return functools.reduce(operator.and_, map(agrees, axes))
+
+    return xp.insist(all_agree, complaint, gated, of_sizes=True) if axes else gated
 
 
 def sequence_first(
@@ -53,8 +66,19 @@ def sequence_first(
     axis = batch if axis is None else _checks.axis_of("axis", axis, x.ndim)
     x = moveaxis(xp, xp.movable(x), axis, batch)
     complaint = f"{name} and durations must have the same batch axes{' and tokens' * tokens}."
-    sizes = xp.shape(durations)[: batch + tokens]
-    return x, axis, require_shape(xp, x, sizes, complaint, durations)
+    return x, axis, require_sizes(xp, x, durations, batch + tokens, complaint, durations)
+
+
+def capped(xp: StandardOps, x: Tensor, most: int) -> Tensor:
+    """`x`, from 0 up, as int64 with its fraction cut, and as `most` from 2**31 on."""
+    if not is_float(dtype_of(xp, x)):
+        return at_most(xp, x, most)
+    return xp.where(is_below_2_to_31(xp, x), xp.cast(x, INT64), most)
+
+
+def is_below_2_to_31(xp: StandardOps, x: Tensor) -> Tensor:
+    """With constants that survive a model's conversion to float16."""
+    return xp.multiply(x, 2.0**-18) < 2.0**13
 
 
 def whole_durations(xp: StandardOps, durations: Any, check: bool) -> Tensor:
@@ -69,7 +93,7 @@ def whole_durations(xp: StandardOps, durations: Any, check: bool) -> Tensor:
         # Infinity less its floor is NaN.
         return (given >= 0) & (given - xp.floor(given) <= 0) if is_float(dtype) else given >= 0
 
-    counts = xp.cast(at_most(xp, positive_part(xp, given), 2**31), INT64)
+    counts = capped(xp, positive_part(xp, given), 2**31)
     complaint = "durations must be whole numbers, and not negative."
     return xp.require(is_countable, complaint, counts) if check else counts
 
@@ -87,22 +111,35 @@ def result_length(xp: StandardOps, totals: Tensor, max_len: Any) -> Size:
     return checked_size(xp, longest, complaint)
 
 
-def rounded_sum(xp: StandardOps, x: Tensor, add: Any, rounding: Any) -> Tensor:
-    """`rounding` of the float32 nearest to the exact `add(x, axis)`, for `x` from 0 up to 2**31.
+def rounded_sum(xp: StandardOps, x: Tensor, add: Any, up: bool) -> Tensor:
+    """The float32 nearest to the exact `add(x, axis)`, rounded up or else half to even.
 
-    TensorRT and TFLite have no float64, so whole parts and fractions add up as integers.
+    `x` is from 0 to 2**31, in rows of under `MOST_TOKENS`. TensorRT and TFLite have no float64, and
+    a model may be converted to float16, so the sum is made in integers, a byte at a time.
     """
+    axis, digits = x.ndim - 1, []
+    for _ in range(5):
+        digit = xp.floor(x)
+        digits.append(add(xp.cast(digit, INT64), axis))
+        x = xp.multiply(x - digit, 256.0)
+    total, fraction = digits.pop(), None
+    for shift in range(0, 32, 8):
+        carry = xp.quotient(total, 256)
+        byte = xp.multiply(total - xp.multiply(carry, 256), 1 << shift)
+        total, fraction = digits.pop() + carry, byte if fraction is None else fraction + byte
 
-    def in_frames(units: Tensor) -> Tensor:
-        return xp.multiply(xp.cast(units, FLOAT32), 2.0**-32)
-
-    axis, unit, floors = x.ndim - 1, xp.constant(1 << 32), xp.floor(x)
-    fraction = add(xp.cast(xp.multiply(x - floors, 2.0**32), INT64), axis)
-    # The carry may be rounded up, which leaves `rest` just under 0.
-    carry = xp.cast(in_frames(fraction), INT64)
-    whole = add(xp.cast(floors, INT64), axis) + carry
-    base, rest = xp.cast(whole, FLOAT32), in_frames(fraction - carry * unit)
-    return whole + xp.cast(rounding(base + rest), INT64) - xp.cast(base, INT64)
+    # In units of 2**-32, half of float32's step at this total. The float is off by at most that.
+    error = xp.cast(total > 0, INT64)
+    for bits in (16, 8, 4, 2, 1):
+        larger = xp.multiply(error, 1 << bits)
+        error = xp.where(larger <= total, larger, error)
+    error = xp.multiply(error, 256)
+    if up:
+        return total + xp.cast(fraction > error, INT64)
+    half, is_odd = xp.constant(1 << 31), total > xp.multiply(xp.quotient(total, 2), 2)
+    error = xp.where(total > 0, xp.where(error < half, error, 0), 128)
+    rounds_up = (is_odd & (fraction + error >= half)) | (fraction > half + error)
+    return total + xp.cast(rounds_up & (total < 1 << 24), INT64)
 
 
 def as_argument(xp: StandardOps, size: Size) -> Any:

@@ -30,7 +30,8 @@ def _spans(xp: StandardOps, args: Any) -> tuple[Tensor, Tensor]:
         real = given > 0
     else:
         real, complaint = tensor(xp, args.mask, _BOOL), "mask must have the shape of durations."
-        given = xp.where(real, common.require_shape(xp, real, xp.shape(given), complaint, given), 0)
+        given = common.require_sizes(xp, real, given, given.ndim, complaint, given)
+        given = xp.where(real, given, 0)
     spans = at_most(xp, xp.where(real & (given >= 0), given, 0), 2.0**30)
     if args.check:
         complaint = "durations must be finite and not negative."
@@ -60,7 +61,7 @@ def gaussian_expand(xp: StandardOps, args: Any) -> list[Tensor]:
         xp, "encodings", args.encodings, args.axis, spans, tokens=True
     )
     dtype, batch = _checks.at_least_float32(dtype_of(xp, x)), spans.ndim - 1
-    totals = common.rounded_sum(xp, spans, xp.sum, xp.ceil)
+    totals = common.rounded_sum(xp, spans, xp.sum, up=True)
     length = _length(xp, args, totals)
 
     # A spare frame, since oneDNN and XNNPACK fail on the empty tensors of a silent batch.

@@ -3,29 +3,60 @@
 from typing import Any
 
 from interop._extend import StandardOps, Tensor
+from xops import _checks
 from xops._checks import FLOAT32, INT64
 from xops._durations.scale_kernels import LONGEST
 from xops._durations.standard import common
 from xops._standard import (
     at_most,
     integer,
+    is_constant,
+    positive_part,
     tensor,
     with_rank,
 )
 
 
+def _before(xp: StandardOps, ends: Tensor) -> Tensor:
+    """Each token's predecessor's value, and 0 for the first."""
+    axis, zeros = ends.ndim - 1, xp.broadcast(xp.constant(0), [*xp.shape(ends)[:-1], 1])
+    return xp.slice(xp.concat([zeros, ends], axis), axis, 0, -1, 1)
+
+
+def _running_maximum(xp: StandardOps, x: Tensor) -> Tensor:
+    """No format has one. Each step doubles how far back it has looked."""
+    axis, tokens = x.ndim - 1, xp.shape(x)[-1]
+    positions = xp.arange(tokens)
+    for step in range(((tokens if type(tokens) is int else common.MOST_TOKENS) - 1).bit_length()):
+        earlier = xp.take(x, positive_part(xp, positions - xp.constant(1 << step)), axis)
+        x = xp.where(x > earlier, x, earlier)
+    return x
+
+
+def _with_minimum(xp: StandardOps, ends: Tensor, minimum: Tensor) -> Tensor:
+    """The kernel's `_with_minimum`, on the tokens' ends and each one's own minimum."""
+    axis, needed = ends.ndim - 1, xp.cumsum(minimum, ends.ndim - 1)
+    spare = xp.sum(ends - _before(xp, ends) - minimum, axis)
+    spare = xp.unsqueeze(positive_part(xp, spare), axis)
+    return at_most(xp, _running_maximum(xp, positive_part(xp, ends - needed)), spare) + needed
+
+
 def scale_durations(xp: StandardOps, args: Any) -> list[Tensor]:
     durations, factor = tensor(xp, args.durations, FLOAT32), tensor(xp, args.scale, FLOAT32)
-    least, axis = integer(xp, args.min_duration), durations.ndim - 1
+    least = integer(xp, args.min_duration)
     if factor.ndim:
+        complaint = "scale must have the sizes of durations, or 1."
+        factor = common.require_sizes(xp, factor, durations, factor.ndim, complaint, factor, True)
         factor = with_rank(xp, factor, durations.ndim)
     stretched = durations * factor
-    scaled = at_most(xp, xp.where((stretched > 0) & (factor > 0), stretched, 0), LONGEST)
+    scaled = xp.where((stretched > 0) & (factor > 0), stretched, 0)
+    scaled = xp.where(common.is_below_2_to_31(xp, scaled), scaled, LONGEST)
 
     if args.rounding == "cumulative":
-        ends = common.rounded_sum(xp, scaled, xp.cumsum, xp.round)
-        zeros = xp.broadcast(xp.constant(0), [*xp.shape(ends)[:-1], 1])
-        counts = ends - xp.slice(xp.concat([zeros, ends], axis), axis, 0, -1, 1)
+        ends = common.rounded_sum(xp, scaled, xp.cumsum, up=False)
+        if not is_constant(args.min_duration) or _checks.integer("min_duration", args.min_duration):
+            ends = _with_minimum(xp, ends, xp.cast(durations > 0, INT64) * least)
+        counts = ends - _before(xp, ends)
     elif args.rounding == "half_up":
         counts = xp.cast(xp.floor(scaled + 0.5), INT64)
     else:
@@ -33,7 +64,9 @@ def scale_durations(xp: StandardOps, args: Any) -> list[Tensor]:
     counts = xp.where(durations > 0, xp.where(counts >= least, counts, least), counts)
 
     def is_good() -> Tensor:
-        return (durations >= 0) & (factor >= 0) & (stretched < 2.0**31) & (least >= 0)
+        return (
+            (durations >= 0) & (factor >= 0) & common.is_below_2_to_31(xp, stretched) & (least >= 0)
+        )
 
     complaint = "durations and scale must be finite and not negative, with products under 2**31."
     return [xp.require(is_good, complaint, counts) if args.check else counts]
