@@ -46,6 +46,7 @@ def map_inside(fn: Callable[[Any], Any], tree: Any) -> Any:
 def _map_object(fn: Callable[[Any], Any], node: Any) -> Any:
     if adapter_of(node) is not None:
         return fn(node)
+    structure: Any
     children, structure = jax.tree_util.tree_flatten(node, lambda child: child is not node)
     if structure.num_nodes > structure.num_leaves:
         return structure.unflatten([map_inside(fn, child) for child in children])

@@ -29,9 +29,9 @@ OPS = {
     "return_logprobs=False, check=True)",
     "filter_logits": f"(logits, *, {FILTERS})",
     "adjust_logits": f"(logits, *, {ADJUSTING}, check=True)",
-    "next_token": f"(logits, *, {ADJUSTING}, seed=None, key=None, step=0, {FILTERS}, "
+    "next_token": f"(logits, *, {ADJUSTING}, seed=None, key=None, step=None, {FILTERS}, "
     "top_logprobs=0, logprobs='raw', check=True)",
-    "verify_draft": "(logits, draft_tokens, *, draft_probs=None, seed=None, key=None, step=0, "
+    "verify_draft": "(logits, draft_tokens, *, draft_probs=None, seed=None, key=None, step=None, "
     f"{FILTERS}, check=True)",
 }
 MODULES = {

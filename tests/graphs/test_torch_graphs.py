@@ -15,7 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import xops
-from interop._adapters.torch._graph import operator
+import xops.torch
+from interop._adapters.torch import _recipe
+from xops._slicing.slices import SELECT
+
+operator = torch.ops.xops.call.default
 
 EACH = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 
@@ -107,7 +111,7 @@ def test_a_stored_recipe_of_version_1_still_runs():
     frames, length = operator([torch.tensor([1, 2])], [4], json.dumps(recipe))
     assert (frames.tolist(), length.item()) == ([1, 1, 2, 7], 3)
     with pytest.raises(ValueError, match="newer xops"):
-        operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 3}))
+        operator([torch.tensor([1, 2])], [4], json.dumps({**recipe, "version": 4}))
 
 
 @EACH
@@ -375,12 +379,10 @@ def test_an_exported_sampler_draws_afresh(strict):
     assert sample(*example).tolist() != sample(*example).tolist()
 
 
-def test_the_operator_keeps_no_tensor_until_a_collection():
-    compiled = torch.compile(lambda x: xops.select(x, 0, 1), backend="aot_eager", fullgraph=True)
-    compiled(torch.ones(3))
+def test_a_recipe_keeps_no_tensor_until_a_collection():
     x = torch.ones(3)
     alive = weakref.ref(x)
-    compiled(x)
+    _recipe.decode(*_recipe.encode(SELECT, (x, 0, 1)))
     del x
     assert alive() is None
 

@@ -38,7 +38,7 @@ CALLS = {
     "categorical, unchecked": (lambda x, d: xops.categorical(logits=x, seed=1, check=False), 0),
     "filter_logits": (lambda x, d: xops.filter_logits(x, temperature=d), 1),
     "search": (lambda x, d: xops.monotonic_durations(x, token_lengths=2), 1),
-    "adjust_logits": (lambda x, d: xops.adjust_logits(x, bias={1: 2}, presence_penalty=d), 1),
+    "adjust_logits": (lambda x, d: xops.adjust_logits(x, prompt=[[[1]]], presence_penalty=d), 1),
     "adjust_logits, host options": (lambda x, d: xops.adjust_logits(x, bias={1: 2}), 0),
     "next_token": (lambda x, d: xops.next_token(x, seed=d, bias={1: 2}), 1),
     "verify_draft": (lambda x, d: xops.verify_draft(x, d[:, 1:], seed=1), 1),

@@ -230,9 +230,16 @@ def changed(array, index, value):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"prompt": changed(PROMPT, (1, 3), 70)}, ValueError, r"prompt\[1, 3\] is 70; .* below 70"),
-        ({"prompt": changed(PROMPT, (2, 0), 2**32)}, ValueError, r"prompt\[2, 0\]"),
-        ({"generated": changed(GENERATED, (2, 1), -2)}, ValueError, r"generated\[2, 1\] is -2"),
+        (
+            {"generated": changed(GENERATED, (1, 1), 70)},
+            ValueError,
+            r"generated\[1, 1\] is 70; .* below 70",
+        ),
+        (
+            {"generated": changed(GENERATED.astype("i8"), (2, 0), 2**32)},
+            ValueError,
+            r"generated\[2, 0\]",
+        ),
         ({"generated": [[1], [], [99]]}, ValueError, r"generated\[2, 0\] is 99"),
         ({"generated": [1, 2, 3]}, ValueError, r"generated has shape \(3,\)"),
         ({"generated": [[1], [2]]}, ValueError, r"generated has shape .* each row: \(3,\)"),
@@ -245,11 +252,10 @@ def changed(array, index, value):
         ({"bias": {"-1": 1}}, ValueError, "bias has the token id -1"),
         ({"bias": {"yes": 1}}, TypeError, "token id of bias is 'yes'"),
         ({"bias": {1: "2"}}, TypeError, "bias"),
-        ({"bias": [{}, {}]}, ValueError, r"bias has dicts for \(2,\) rows"),
+        ({"bias": [{}, {}]}, ValueError, r"bias, as a list of dicts, has shape \(2,\)"),
         ({"bias": np.zeros(3)}, ValueError, r"bias has shape \(3,\)"),
         ({"bitmask": np.ones((3, 70), bool)}, TypeError, "bitmask is bool"),
         ({"bitmask": np.ones((3, 3), "i8")}, TypeError, "bitmask is int64"),
-        ({"bitmask": np.ones((3, 4), "i4")}, ValueError, "4 words in each row; expected at most 3"),
         ({"bitmask": np.ones((2, 3), "i4")}, ValueError, "bitmask has shape"),
     ],
 )

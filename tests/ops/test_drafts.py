@@ -38,6 +38,7 @@ def fit_of_each_position(tokens, counts, target):
 
 @pytest.mark.parametrize("seed", [7, np.arange(REQUESTS)], ids=["one seed", "a seed each"])
 @pytest.mark.parametrize("filters", [{}, FILTERS], ids=["plain", "filtered"])
+@pytest.mark.statistical
 def test_drafts_drawn_with_the_same_seed_and_step(seed, filters):
     target = special.softmax(reference.filter_logits(np.log(TARGET), **filters), 1)
     tokens, counts = xops.verify_draft(
@@ -55,6 +56,7 @@ def test_drafts_drawn_with_the_same_seed_and_step(seed, filters):
 
 
 @pytest.mark.parametrize("filters", [{}, FILTERS], ids=["plain", "filtered"])
+@pytest.mark.statistical
 def test_drafts_made_without_sampling(path, filters):
     target = special.softmax(reference.filter_logits(np.log(TARGET), **filters), 1)
     tokens, counts = xops.verify_draft(many(np.log(TARGET)), [[2, 0]], seed=1, **filters)
@@ -63,12 +65,14 @@ def test_drafts_made_without_sampling(path, filters):
 
 
 @pytest.mark.parametrize("probs", [many(DRAFT, 4000), None], ids=["sampled", "fixed"])
+@pytest.mark.statistical
 def test_the_reference_fits(probs):
     drafts = drafts_with(7, 0)[:4000]
     found = reference.verify_draft(many(np.log(TARGET), 4000), drafts, draft_probs=probs, seed=0)
     assert fit_of_each_position(*found, TARGET) > SUSPECT
 
 
+@pytest.mark.statistical
 def test_the_test_rejects_a_residual_drawn_with_the_drafts_noise():
     p, q, drafts = TARGET[0], DRAFT[0], drafts_with(7, 3)[:, 0]
     accepted = np.random.default_rng(0).random(REQUESTS) * q[drafts] < p[drafts]
@@ -81,6 +85,7 @@ def test_the_test_rejects_a_residual_drawn_with_the_drafts_noise():
     assert fit(tokens(step=3), p.astype("f8")) < 1e-8
 
 
+@pytest.mark.statistical
 def test_long_rows_fit_and_equal_distributions_always_accept():
     rng = np.random.default_rng(0)
     logits = (rng.normal(size=(2, 9001)) * 4).astype("f4")
@@ -127,7 +132,7 @@ def test_the_reference_and_a_trace_agree_when_greedy():
     logits, drafts, expected = greedy_case()
     assert_same(reference.verify_draft(logits, drafts, temperature=0)[0], expected)
     stray = np.array([[*row, *[99] * (5 - len(row))] for row in drafts])
-    logits[1, 5, 0], expected[1] = np.inf, -1
+    logits[1, 0, 0], expected[1] = np.inf, -1
     verify = jax.jit(jax.vmap(lambda x, d: xops.verify_draft(x, d, temperature=0, seed=0)))
     for tokens, counts in (
         verify(logits, stray),
@@ -167,18 +172,24 @@ def spoilt(x, value):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"draft_tokens": spoilt(np.array([0, 1]), 4)}, ValueError, r"draft_tokens\[2, 1\] is 4"),
+        (
+            {"draft_tokens": spoilt(np.array([TARGET[0].argmax(), 1]), 4)},
+            ValueError,
+            "Row 2, 1 .* draft, 4, no weight",
+        ),
         ({"draft_tokens": np.zeros((3, 3), int)}, ValueError, "3 tokens in each row; expected 2"),
         ({"draft_tokens": np.zeros((3, 2))}, TypeError, "integer token ids"),
         ({"logits": spoilt(np.log(TARGET), np.nan)}, ValueError, "Row 2, 1 of logits holds NaN"),
         ({"logits": np.zeros(4)}, ValueError, r"K \+ 1"),
         ({"draft_probs": spoilt(DRAFT, -1)}, ValueError, "Row 2, 1 of draft_probs .* negative"),
         ({"draft_probs": spoilt(DRAFT, 0)}, ValueError, "Row 2, 1 of draft_probs has no mass"),
-        ({"draft_probs": many(TARGET, 3)}, ValueError, r"expected \(3, 2, 4\)"),
+        ({"draft_probs": many(TARGET, 3)}, ValueError, r"expected \(3, 2\) and then"),
         ({"temperature": np.ones((3, 3))}, ValueError, r"temperature has shape .* \(3,\)"),
     ],
 )
 def test_bad_arguments(path, options, error, words):
-    usual = {"logits": many(np.log(TARGET), 3), "draft_tokens": np.zeros((3, 2), int)}
+    # The first draft is the likeliest class, so a greedy request reaches the second.
+    drafts = np.full((3, 2), TARGET[0].argmax())
+    usual = {"logits": many(np.log(TARGET), 3), "draft_tokens": drafts, "temperature": 0}
     with pytest.raises(error, match=words):
         xops.verify_draft(**usual | {"draft_probs": many(DRAFT, 3)} | options)

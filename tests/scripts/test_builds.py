@@ -69,4 +69,4 @@ def test_what_is_installed_and_run(monkeypatch, tmp_path, capsys, options, home,
 
 def test_it_needs_only_the_standard_library():
     done = subprocess.run([sys.executable, "-S", ROOT / "scripts/run.py"], capture_output=True)
-    assert b"expected test, bench" in done.stderr
+    assert b"expected test, test_reader, bench" in done.stderr

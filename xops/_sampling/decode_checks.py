@@ -214,9 +214,14 @@ def _read_bitmask(value: Any, x: Array) -> Array:
 
 def read_adjustments(args: Any, x: Array) -> Adjustments:
     ids, values = (None, None) if args.bias_ids is None else _read_sparse_bias(args, x)
+    repetition, frequency, presence = (
+        checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES
+    )
     given = Adjustments(
         None if args.bias is None else _read_bias(args.bias, x),
-        *(checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES),
+        repetition,
+        frequency,
+        presence,
         None if args.bitmask is None else _read_bitmask(args.bitmask, x),
         ids,
         values,

@@ -90,7 +90,7 @@ def adjust_logits(
     columns = [for_each_row(value, batch, off) for value, off in amounts]
     for row in np.ndindex(batch):
         repetition, frequency, presence = (float(column[row]) for column in columns)
-        is_valid = repetition > 0 and np.isfinite([repetition, frequency, presence]).all()
+        is_valid = bool(repetition > 0 and np.isfinite([repetition, frequency, presence]).all())
         if prompt is None and generated is None:
             is_valid = (repetition, frequency, presence) == (1, 0, 0)
         if not is_valid:

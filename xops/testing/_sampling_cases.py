@@ -84,7 +84,7 @@ def _adjustments(c: Choices, logits: np.ndarray) -> dict[str, Any]:
     allowed[np.arange(len(logits)), np.isfinite(logits).argmax(1)] = True
     bias = c.rng.normal(0, 2, logits.shape) * (c.rng.random(logits.shape) < 0.3)
     # No round amounts: they could make two classes tie in one precision and not in another.
-    return c.wanted(
+    options = c.wanted(
         prompt=_history(c, logits, 5),
         generated=_history(c, logits, 7),
         repetition_penalty=c.pick(1.313, 1.871, 0.709),
@@ -93,6 +93,8 @@ def _adjustments(c: Choices, logits: np.ndarray) -> dict[str, Any]:
         bias=bias.astype(np.float32),
         bitmask=allowed,
     )
+    has_history = "prompt" in options or "generated" in options
+    return {k: v for k, v in options.items() if has_history or not k.endswith("penalty")}
 
 
 def _copies(c: Choices, logits: np.ndarray) -> int:
