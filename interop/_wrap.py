@@ -5,18 +5,19 @@ import dataclasses
 import functools
 import operator
 import sys
-import types
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from interop import _private_jax, _runtime, _trees
+from interop import _runtime, _trees
 from interop._adapters.marks import entry_point
 from interop._cache import bounded
 from interop._frameworks import Adapter, adapter_named, adapter_of
-from interop._memory import DTYPES, WIDE, is_inexact
+from interop._integers import call_with_wide_integers
+from interop._memory import WIDE, is_inexact
 from interop._op import Call, Op, Spec, Tensor, publish
 from interop._programs import MOST_PROGRAMS
 from interop._trees import is_key
@@ -24,7 +25,6 @@ from interop._weak import WeakRegistry
 
 # Stands in for a size that a graph leaves open, where the function cannot take a symbol.
 _TRIAL_SIZE = 48
-_NARROWED = {DTYPES["float64"]: DTYPES["float32"], DTYPES["complex128"]: DTYPES["complex64"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,24 +88,10 @@ class _Flat:
         self.op = publish(op)
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
-        if not self._has_only_wide_integers:
-            return self._apply(*arrays)
-        try:
-            with _private_jax.explicit_x64_only():
-                results = self._apply(*arrays)
-        except (NotImplementedError, OverflowError, TypeError) as error:
-            # That mode lacks some operations, such as a comparison with a large Python integer.
-            with jax.enable_x64(True):
-                if "bit_width=64" in str(jax.make_jaxpr(self._apply)(*arrays)):
-                    raise TypeError(
-                        f"The wrapped function needs JAX's 64-bit mode for its integers ({error}), "
-                        "which would change its random draws. Pass int32, or name their dtypes."
-                    ) from error
-                results = self._apply(*arrays)
-        with jax.enable_x64(True):
-            return tuple(
-                y.astype(_NARROWED[y.dtype]) if y.dtype in _NARROWED else y for y in results
-            )
+        # A caller's own trace has already narrowed them.
+        if self._has_only_wide_integers and any(array.dtype in WIDE for array in arrays):
+            return call_with_wide_integers(self._apply, arrays)
+        return self._apply(*arrays)
 
     def _apply(self, *arrays: Any) -> tuple[Any, ...]:
         args, kwargs = _rebuild(self._tree, self._leaves, arrays)
@@ -195,7 +181,8 @@ def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
             backend = adapter
         spec = adapter.spec(leaf)
         specs.append((spec.shape, spec.dtype))
-        tensors.append(leaf)
+        # JAX remembers a NumPy array that it has narrowed as a constant, by its identity.
+        tensors.append(leaf.view() if type(leaf) is np.ndarray else leaf)
     # In torch 2.11, the compiler shows itself only by its sizes while it infers shapes.
     has_symbols = any(hasattr(n, "node") for shape, _ in specs for n in shape)
     in_graph = backend.NAME != "jax" and (has_symbols or any(map(backend.is_symbolic, tensors)))
@@ -231,7 +218,7 @@ class _Wrapped:
         return adapter.call_opaque(_call, self._function.name, adapter.NAME, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else functools.partial(self.__call__, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator, this has taken the name by which pickle would find the function.

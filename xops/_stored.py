@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Spec, migrates
+from interop._extend import Op, Spec, migrates, publish
 from xops._checks import rank_of
+from xops._durations import kernels
+from xops._durations.pool import POOL
 
 _FILTERS = "temperature top_k top_p min_p"
 _PENALTIES = "repetition_penalty frequency_penalty presence_penalty"
@@ -40,6 +42,29 @@ _ROW_RANKS = dict.fromkeys(f"seed step {_FILTERS} {_PENALTIES}".split(), 0)
 _ROW_RANKS |= dict.fromkeys(("key", "bias", "bias_ids", "bias_values", "bitmask"), 1)
 
 
+def _narrow_sums(frames: Any, *rest: Any) -> tuple[Any, Any]:
+    (sums,) = kernels.pool(frames, *rest)
+    return sums.astype(frames.dtype), (sums.astype(frames.dtype) != sums).any()
+
+
+def _refuse_wrapped(has_wrapped: np.ndarray) -> None:
+    if has_wrapped:
+        raise ValueError("A sum does not fit the dtype of frames. Export the program again.")
+
+
+# The rest of a stored graph relies on sums that have the dtype of their frames.
+_POOL_NARROW = publish(
+    Op(
+        "pool_narrow",
+        POOL.arguments,
+        lambda args: POOL.plan(args)._replace(
+            kernel=_narrow_sums, deterministic=None, check=_refuse_wrapped
+        ),
+        lambda args: [Spec(POOL.abstract_eval(args)[0].shape, args.frames.dtype)],
+    )
+)
+
+
 @migrates
 def _migrate(name: str, args: Sequence[Any]) -> tuple[str, dict[str, Any]]:
     name = name.removesuffix("_from_row")
@@ -48,6 +73,9 @@ def _migrate(name: str, args: Sequence[Any]) -> tuple[str, dict[str, Any]]:
     named = dict(zip(_ORDERS[name].split(), args, strict=False))
     if name == "gaussian_expand":
         named.setdefault("return_lengths", False)
+    dtype = getattr(args[0], "dtype", None)
+    if name.startswith("pool") and dtype is not None and dtype.itemsize < 4 and "int" in str(dtype):
+        name = _POOL_NARROW.name
     if "prompt" in named and named["prompt"] is None and named["generated"] is None:
         named |= dict.fromkeys(_PENALTIES.split())  # They did nothing, and are now an error.
     if hasattr(args[0], "shape"):

@@ -63,12 +63,15 @@ for words, call in {
     "durations.3, 0. is -2": lambda: xops.scale_durations(by_rows(spoilt(d, -2))),
     "top_k.3, 0. is -2": lambda: xops.filter_logits(sharded, top_k=spoilt(d, -2)),
     "generated.3, 0, 0. is 9": lambda: xops.next_token(sharded, generated=spoilt(d, 9)[..., None]),
+    r"exactly one for each row: \\(5, 4\\)": lambda: xops.categorical(logits=sharded, seed=[[1, 2, 3, 4]]),
+    "at most 64 bits": lambda: xops.verify_draft(sharded, d[:, 1:], seed=[1, 2, 3, 2**70, 4], check=False),
 }.items():
     with pytest.raises(ValueError, match=words):
         call()
 
 # Each rank has one row.
 flat = torch.zeros(2, 1000)
+assert torch.equal(xops.adjust_logits(by_rows(flat), bitmask=[None, None]).full_tensor(), flat)
 for seed in ([5], [5, 6]):
     drawn = xops.categorical(logits=by_rows(flat), seed=seed).full_tensor()
     assert torch.equal(drawn, xops.categorical(logits=flat, seed=seed))

@@ -395,3 +395,13 @@ def test_a_first_compile_in_a_new_process_is_the_only_one():
         with torch.compiler.set_stance("fail_on_recompile"):
             compiled(torch.ones(3))
     """)
+
+
+def test_a_wrapped_method_compiles():
+    class Model(torch.nn.Module):
+        tripled = xops.interop.wrap(lambda self, x: x * 3)
+
+        def forward(self, x):
+            return self.tripled(x)
+
+    assert torch.compile(Model(), backend="aot_eager", fullgraph=True)(torch.ones(1)).item() == 3

@@ -146,6 +146,31 @@ def test_integer_work_that_needs_64_bit_mode(monkeypatch, has_private_mode):
         interop.wrap(lambda i: jax.random.normal(jax.random.key(0), (2,)) * (i > 2**33))(ids)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda i, c: i == c,
+        lambda i, c: i + c,
+        lambda i, c: i.at[1].set(2**40),
+        lambda i, c: jax.lax.scan(lambda total, _: (total + c, None), i, length=2)[0],
+        lambda i, c: i + c % 7,
+    ],
+)
+def test_a_functions_own_large_integers_keep_their_bits(fn):
+    ids = np.array([2**40 + 1, 5, 2**33])
+    with jax.enable_x64(True):
+        expected = np.asarray(fn(jnp.asarray(ids.copy()), ids.copy()))
+    assert_same(interop.wrap(lambda i: fn(i, ids))(ids), expected)
+
+
+def test_draws_are_plain_jaxs_or_refused():
+    key, ids = jax.random.key(0), np.array([1, 2, 3])
+    found = interop.wrap(lambda i: i + jax.random.randint(key, (3,), 0, 99) + ids)(ids)
+    assert_same(found, 2 * ids + np.asarray(jax.random.randint(key, (3,), 0, 99)))
+    with pytest.raises(TypeError, match="would change its random draws"):
+        interop.wrap(lambda i: jax.random.bernoulli(key, i / 4))(ids)
+
+
 @interop.wrap
 def _decorated(x):
     return x + 1

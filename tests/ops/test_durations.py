@@ -322,5 +322,5 @@ def test_the_minimum_keeps_a_cumulative_total(path):
 
 
 def test_vits_durations_are_told_to_drop_their_axis():
-    with pytest.raises(ValueError, match=r"Drop the axis of length 1 from durations.*0\]\.$"):
+    with pytest.raises(ValueError, match=r"Drop the axis of length 1 from durations\.$"):
         xops.expand(np.ones((2, 4, 3)), np.ones((2, 1, 3), int), axis=-1)

@@ -160,6 +160,15 @@ def test_wider_masks_and_none_among_masks_and_options(m):
     assert np.isfinite(found).sum(1).tolist() == [5, 40] and found[:, -1].tolist() == [19.5, 79]
 
 
+@BOTH
+def test_none_may_stand_for_an_array_or_for_a_whole_request(m):
+    x, expected = np.zeros((2, 2, 3), "f4"), [[0, 0], [1, 0]]
+    for bias in ([None, [{0: 1}, None]], [None, np.eye(2, 3)], [None, [np.eye(3)[0], None]]):
+        assert m.adjust_logits(x, bias=bias)[..., 0].tolist() == expected
+    found = m.adjust_logits(x, bitmask=[None, np.array([[6], [7]], "i4")])
+    assert np.isinf(found)[..., 0].tolist() == expected
+
+
 def test_a_history_may_be_a_list_of_tensors(framework, path):
     x, rows = np.ones((3, 5), "f4"), [[0, 0, 4], [], [2]]
     expected = reference.adjust_logits(x, generated=rows, frequency_penalty=1)

@@ -28,6 +28,10 @@ CASES = {
     "Row 1 of logits holds NaN": lambda x: xops.categorical(
         logits=np.array([[0, 1], [np.nan, 1]]), seed=x[0, 0, 0].astype(int)
     ),
+    "logits holds NaN": lambda x: xops.next_token([np.nan, 1], seed=x[0, 0, 0].astype(int)).token,
+    "its own draft, 0, no weight": lambda x: xops.verify_draft(
+        x[0, :2], [0], draft_probs=[[0, 1, 1]], seed=0
+    )[0],
     "with no history": lambda x: xops.adjust_logits(x, presence_penalty=1),
 }
 

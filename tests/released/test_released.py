@@ -86,6 +86,11 @@ def test_an_old_recipe_keeps_its_meaning():
     row = {"array": ["uint32", [], np.uint32(3).tobytes().hex()]}
     drawn = call("categorical_from_row", [x[1:]], first, 5, *rest, row)
     assert torch.equal(drawn, xops.categorical(logits=x, seed=5)[1:])
+    pooling = (first, [2], None, "sum", None, True)
+    sums = call("pool_by_duration", [torch.full((2,), 100, dtype=torch.uint8)], *pooling)
+    assert (sums.dtype, sums.tolist()) == (torch.uint8, [200])
+    with pytest.raises(ValueError, match="Export the program again"):
+        call("pool_by_duration", [torch.full((2,), 200, dtype=torch.uint8)], *pooling)
     assert torch.equal(call("adjust_logits", [x], first, None, None, 2, *[None] * 6, True), x)
 
 

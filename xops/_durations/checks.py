@@ -61,8 +61,8 @@ def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: b
         if not _checks.differ(have, durations.shape):
             return found
     remedy = " For (B, C, T), pass axis=-1." if axis is None else ""
-    if batch > 1 and type(durations.shape[-2]) is int and durations.shape[-2] == 1:
-        remedy = f" Drop the axis of length 1 from durations, as in durations[:, 0].{remedy}"
+    if batch > 1 and any(type(size) is int and size == 1 for size in durations.shape[1:]):
+        remedy = f" Drop the axis of length 1 from durations.{remedy}"
     raise ValueError(
         f"{name} has shape {data.shape} and durations {durations.shape}; expected the same batch "
         f"axes{' and number of tokens' if tokens else ''}, as in (B, T, C) and (B, T).{remedy}"

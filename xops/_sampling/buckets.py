@@ -12,6 +12,7 @@ from interop._extend import (
     Buffer,
     Call,
     Shape,
+    Spec,
     aligned_empty,
     bounded,
     is_inexact,
@@ -78,7 +79,7 @@ def reshaped(x: Array, shape: Shape) -> Array:
     if x.shape == shape:
         return x
     if type(x) is not Buffer:
-        return x.reshape(shape)
+        return Spec(shape, x.dtype) if isinstance(x, Spec) else x.reshape(shape)
     return dataclasses.replace(row_windows(x, 1, x.dtype)[0], shape=shape, ndim=len(shape))
 
 

@@ -234,6 +234,14 @@ def _describe_step(args: StepArgs, on_host: bool = False) -> Batch:
     return Batch(call, x, x.shape[:-1], ranks, results, lengths, is_copied=is_adjusted)
 
 
+def _plan_step(args: StepArgs) -> Call:
+    batch = _describe_step(args)
+    # A mask may hide a bad logit from the draw.
+    if args.check and (args.bitmask is None or args.logprobs == "raw"):
+        checks.refuse_before_tracing(batch.data, False, None)
+    return batch.call
+
+
 def _step_specs(args: StepArgs) -> list[Spec]:
     x = checks.read_data(args.logits, probs=False)
     return [Spec((*x.shape[:-1], *row), dtype) for row, dtype in _step_results(args, x)]
@@ -258,6 +266,7 @@ STEP = row_op(
     StepArgs,
     _describe_step,
     _step_specs,
+    plan=_plan_step,
     wrt=("logits", "temperature", *_ADJUSTING),
     indices=(0, 2, 3),
     runtime_assert=_assert_stepped,

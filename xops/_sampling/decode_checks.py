@@ -18,15 +18,22 @@ _FEWEST_BIASES = 64
 _FEW_ROWS = 1024
 
 
+def _first_given(rows: Sequence[Any]) -> Any:
+    return next((row for row in rows if row is not None), None)
+
+
 def _has_dicts(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return len(value) > 0 and _has_dicts(value[0])
+        return len(value) > 0 and _has_dicts(_first_given(value))
     return value is None or isinstance(value, Mapping)
 
 
 def _split(value: Any) -> tuple[list[Any], list[Any]]:
     if isinstance(value, list | tuple):
-        pairs = [_split(row) for row in value]
+        # None may stand for a whole request of several positions.
+        like = _first_given(value)
+        nothing = [None] * len(like) if isinstance(like, list | tuple) else None
+        pairs = [_split(nothing if row is None else row) for row in value]
         return [ids for ids, _ in pairs], [values for _, values in pairs]
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"bias holds a {type(value).__name__}; expected a dict or None a row.")
@@ -67,13 +74,13 @@ def _stacked(name: str, value: Any, depth: int, fill: int) -> Array:
     return table
 
 
-def _list_rank(value: Any) -> int:
+def list_rank(value: Any) -> int:
     """The axes of nested lists, in which None stands for a row."""
     if not isinstance(value, list | tuple):
         return 1 if value is None else _checks.rank_of(value)
     if not value or isinstance(value[0], int):
         return 1
-    return 1 + max(map(_list_rank, value))
+    return 1 + max(map(list_rank, value))
 
 
 def _on_host(row: Any) -> Any:
@@ -92,7 +99,7 @@ def refuse_strays(ids: np.ndarray, classes: int) -> None:
 
 def read_ids(name: str, value: Any, batch: Sequence[Any], checked_classes: Any = None) -> Array:
     """Token ids `(*batch, n)`. Those on the host come back as int32, with -1 for padding."""
-    ids = _stacked(name, value, _list_rank(value) - 1, -1)
+    ids = _stacked(name, value, list_rank(value) - 1, -1)
     if ids.dtype.kind not in "iu" and 0 not in ids.shape:
         raise TypeError(f"{name} has dtype {ids.dtype}; expected integer token ids.")
     if ids.ndim == 1 and batch:
@@ -149,6 +156,8 @@ def history_bucket(ids: Array, x: Array) -> int:
 
 
 def _read_bias(value: Any, x: Array) -> Array:
+    if _holds_none(value):
+        value = _with_rows(value, np.zeros(x.shape[-1], np.float32))
     bias = checks.per_row("bias", _checks.as_array("bias", value), x.shape[:-1], 1)
     if not (is_float(bias.dtype) or bias.dtype.kind in "iu"):
         raise TypeError(f"bias has dtype {bias.dtype}; expected real numbers. Use -inf to forbid.")
@@ -188,20 +197,24 @@ def _read_sparse_bias(args: Any, x: Array) -> tuple[Array, Array]:
 
 
 def _holds_none(value: Any) -> bool:
-    return value is None or (isinstance(value, list | tuple) and any(map(_holds_none, value)))
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], int | float):
+        return value is None
+    return any(map(_holds_none, value))
 
 
-def _with_open_masks(value: Any, words: int) -> Any:
-    """Lists of masks in which each None has become a mask that allows every class."""
-    if value is None:
-        return np.full(words, -1, np.int32)
-    return [_with_open_masks(row, words) for row in value] if _holds_none(value) else value
+def _with_rows(value: Any, row: np.ndarray) -> Any:
+    """Lists in which each None has become `row`, as many times as its neighbours have rows."""
+    if value is None or not _holds_none(value):
+        return row if value is None else value
+    like = _first_given(value)
+    nothing = [None] * len(like) if list_rank(like) > 1 else None
+    return [_with_rows(nothing if item is None else item, row) for item in value]
 
 
 def _read_bitmask(value: Any, x: Array) -> Array:
     if _holds_none(value):
-        value = _with_open_masks(value, -(-x.shape[-1] // 32))
-    mask = _stacked("bitmask", value, _list_rank(value) - 1, 0)
+        value = _with_rows(value, np.full(-(-x.shape[-1] // 32), -1, np.int32))
+    mask = _stacked("bitmask", value, list_rank(value) - 1, 0)
     if isinstance(value, list | tuple) and type(mask) is np.ndarray and mask.dtype.kind == "i":
         mask = mask.astype(np.int32) if ((mask >= -(1 << 31)) & (mask < 1 << 32)).all() else mask
     if mask.dtype != np.int32 or not mask.ndim:

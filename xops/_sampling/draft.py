@@ -139,7 +139,7 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
             if place < len(weights):
                 _refuse_bad_weights(weights[place], ids[place], (*index, place))
         raise ValueError(
-            f"{_checks.row('draft_probs', index)} is too small or large to add up. Normalise it."
+            f"{_checks.row('draft_probs', index)} has weights too small or large for its dtype."
         )
     if suspect:
         checks.warn_of_probabilities(x)
@@ -167,6 +167,19 @@ def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
     return Batch(call, x, batch, (2, 1, 2, 0, 0, 0, 0, *ranks), results, lengths, True)
 
 
+def _plan(args: DraftArgs) -> Call:
+    """A trace reads no status, so the host checks the first position, which is always reached."""
+    call = _describe(args).call
+    x, drafts, q = call.arrays[:3]
+    if args.check:
+        checks.refuse_before_tracing(x[..., :1, :] if type(x) is np.ndarray else x, False, None)
+    if args.check and type(drafts) is type(q) is np.ndarray:
+        firsts = np.broadcast_to(drafts[..., 0], q.shape[:-2])
+        for index in map(tuple, np.argwhere(firsts >= 0)):
+            _refuse_bad_weights(q[index][0], firsts[index], (*index, 0))
+    return call
+
+
 def _specs(args: DraftArgs) -> list[Spec]:
     shape = _read_logits(args.logits).shape
     return [Spec(shape[:-1], _checks.INT64), Spec(shape[:-2], _checks.INT64)]
@@ -178,5 +191,12 @@ def _assert_verified(args: DraftArgs, results: Any) -> tuple[Any, str] | None:
 
 
 VERIFY = row_op(
-    "verify_draft", DraftArgs, _describe, _specs, 2, indices=(0, 1), runtime_assert=_assert_verified
+    "verify_draft",
+    DraftArgs,
+    _describe,
+    _specs,
+    2,
+    plan=_plan,
+    indices=(0, 1),
+    runtime_assert=_assert_verified,
 )

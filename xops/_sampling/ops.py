@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Shape, Spec, Tuning, publish
+from interop._extend import Op, Shape, Spec, Tuning, adapter_of, publish
 from xops import _checks
 from xops._sampling import cpu
 from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
+from xops._sampling.decode_checks import list_rank
 
 AS_GRAPH = Tuning(branches=True)
 
@@ -34,7 +35,8 @@ def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row:
     for field, value in list(args._asdict().items())[1:]:
         rank = _RANKS.get(field, 0)
         value = _only_element(value, rank) if field in ("seed", "key") else value
-        is_by_row = field in _ALWAYS_BY_ROW or _checks.rank_of(value) == len(batch) + rank
+        rank_of = list_rank if field == "bitmask" else _checks.rank_of
+        is_by_row = field in _ALWAYS_BY_ROW or rank_of(value) == len(batch) + rank
         changes[field] = local(value) if value is not None and is_by_row else value
     if "first_row" in args._fields:
         # With one seed, each row's stream is set by its place in the whole batch.
@@ -60,6 +62,8 @@ def row_op(
         batch = args[0].shape[: args[0].ndim - data_rank]
         if not batch:
             return None
+        # Shapes and lists are checked against the whole batch, so that all processes agree.
+        describe(arguments(*[v if (a := adapter_of(v)) is None else a.spec(v) for v in args]))
         # `filter_logits` always checks its options.
         may_raise = getattr(args, "check", name == "filter_logits")
         return op, _local_rows(args, batch, local, first_row), may_raise

@@ -41,7 +41,7 @@ def _allowed(bitmask: Any, classes: int) -> np.ndarray:
     if bitmask is None:
         return np.ones(classes, bool)
     if len(bitmask) and (bitmask[0] is None or np.ndim(np.array(bitmask[0], object))):
-        return np.array([_allowed(row, classes) for row in bitmask])
+        return np.array(np.broadcast_arrays(*(_allowed(row, classes) for row in bitmask)))
     words = [int(word) for word in bitmask]
     return np.array([i // 32 < len(words) and words[i // 32] >> i % 32 & 1 for i in range(classes)])
 
@@ -54,7 +54,7 @@ def _require_batch_axes(name: str, value: np.ndarray, x: np.ndarray) -> np.ndarr
 
 def _dense_bias(bias: Any, classes: int, check: bool) -> Any:
     if isinstance(bias, list | tuple) and not all(np.isscalar(item) for item in bias):
-        return np.array([_dense_bias(row, classes, check) for row in bias])
+        return np.array(np.broadcast_arrays(*(_dense_bias(row, classes, check) for row in bias)))
     if bias is not None and not isinstance(bias, Mapping):
         return np.asarray(bias, np.float64)
     dense = np.zeros(classes)

@@ -89,6 +89,8 @@ def scale_durations(
     factor = np.asarray(scale).astype(np.float32)
     if check and not (np.isfinite(factor) & (factor >= 0)).all():
         raise ValueError("scale must be finite and not negative.")
+    if factor.ndim not in (0, values.ndim - 1, values.ndim):
+        raise ValueError("scale must be a number, or one for each row or token.")
     if 0 < factor.ndim < values.ndim:
         factor = factor[..., None]
     scaled = values * np.where(factor > 0, factor, np.float32(0))
@@ -212,6 +214,8 @@ def monotonic_durations(
     x = np.asarray(scores)
     x = x.astype(np.float64 if x.dtype.name == "float64" else np.float32)
     *batch, length, width = x.shape
+    if any(np.shape(n) not in ((), tuple(batch)) for n in (token_lengths, frame_lengths)):
+        raise ValueError("The lengths must be numbers, or one for each row.")
     all_tokens = np.broadcast_to(width if token_lengths is None else token_lengths, batch)
     all_frames = np.broadcast_to(length if frame_lengths is None else frame_lengths, batch)
     durations = np.zeros((*batch, width), np.int64)

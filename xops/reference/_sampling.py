@@ -92,6 +92,8 @@ def generators(
     seed: Any, key: Any, step: Any, batch: tuple[int, ...], purpose: int = 0
 ) -> Iterator[tuple[tuple[int, ...], np.random.Generator]]:
     """Each row's index and generator."""
+    if 0 in batch:
+        return
     if key is not None:
         if seed is not None:
             raise TypeError("Both seed and key were given; expected one at most.")
@@ -100,7 +102,7 @@ def generators(
     seeds, steps = np.array(seed, object), for_each_row(step, batch, 0)
     if seeds.size == 1 and seeds.shape != batch:
         seeds = seeds.reshape(())
-    if seeds.ndim and seeds.shape != batch and 0 not in batch:
+    if seeds.ndim and seeds.shape != batch:
         raise ValueError(f"The seeds have shape {seeds.shape}; expected one, or the batch's shape.")
     shared = None if seeds.ndim else _entropy(seeds[()])
     for place, row in enumerate(np.ndindex(batch)):
