@@ -47,6 +47,10 @@ STORE_PTX = b"""
 """ % (8 + _STORE_BYTES)
 
 
+_Prepared = tuple[Step, Any, int]
+"""A step, what the driver needs for it, and where its addresses start in a program's table."""
+
+
 class DriverError(RuntimeError):
     """The CUDA driver refused a call."""
 
@@ -78,7 +82,7 @@ class Gpu:
     def __init__(self, number: int) -> None:
         _checked(driver.cuInit(0))
         device = _checked(driver.cuDeviceGet(number))
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+        self.context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         with self:
             module = _checked(driver.cuModuleLoadData(STORE_PTX))
             self._store = _checked(driver.cuModuleGetFunction(module, b"xops_store"))
@@ -90,7 +94,7 @@ class Gpu:
         """The programs in callers' CUDA graphs. Nothing tells us when a graph is destroyed."""
 
     def __enter__(self) -> None:
-        _checked(driver.cuCtxPushCurrent(self._context))
+        _checked(driver.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *error: object) -> None:
         _checked(driver.cuCtxPopCurrent())
@@ -184,8 +188,7 @@ class Kernels:
         self._base_of, self._offsets = np.array(self._table, np.int64).reshape(-1, 2).T.copy()
         self._parameters = _Parameters(len(self._table))
 
-    def _prepare(self, steps: Sequence[Step]) -> list[tuple[Step, Any, int]]:
-        """Each step, what the driver needs for it, and where its addresses start in the table."""
+    def _prepare(self, steps: Sequence[Step]) -> list[_Prepared]:
         prepared = []
         for step in steps:
             first = len(self._table)
@@ -254,22 +257,55 @@ class Kernels:
             if is_capturing:
                 self.gpu.captured.add(self)
             self.gpu.upload(stream, target, host_values, is_capturing)
-            _queue(self._steps, stream, parameters.values, parameters.pointers)
+            self._queue(self._steps, stream, is_capturing)
+
+    def _queue(self, steps: Sequence[_Prepared], stream: Any, is_capturing: bool) -> None:
+        addresses, pointers = self._parameters.values, self._parameters.pointers
+        for step, details, first in steps:
+            if type(step) is Kernel:
+                _checked(driver.cuLaunchKernel(*details, stream, pointers + 8 * first, 0))
+            elif type(step) is Copy:
+                target, source = addresses[first : first + 2].tolist()
+                _checked(driver.cuMemcpyDtoDAsync(target, source, step.size, stream))
+            elif type(step) is Fill:
+                fill = driver.cuMemsetD8Async if step.width == 1 else driver.cuMemsetD32Async
+                count = step.target.size // step.width
+                _checked(fill(addresses.item(first), step.value, count, stream))
+            elif type(step) is Loop and _repays_a_graph(step) and not is_capturing:
+                self._repeat_as_graph(details, step.trips, stream)
+            elif type(step) is Loop:
+                for _ in range(step.trips):
+                    self._queue(details, stream, is_capturing)
+
+    def _repeat_as_graph(self, body: Sequence[_Prepared], trips: int, stream: Any) -> None:
+        """One launch for each trip. The driver frees a destroyed graph after its last launch."""
+        with contextlib.ExitStack() as cleanup:
+            graph = _checked(driver.cuGraphCreate(0))
+            cleanup.callback(lambda: _checked(driver.cuGraphDestroy(graph)))
+            before: list[Any] = []
+            for step in body:
+                before = [self._add_node(graph, before, *step)]
+            ready = _checked(driver.cuGraphInstantiate(graph, 0))
+            cleanup.callback(lambda: _checked(driver.cuGraphExecDestroy(ready)))
+            for _ in range(trips):
+                _checked(driver.cuGraphLaunch(ready, stream))
+
+    def _add_node(self, graph: Any, before: list[Any], step: Step, details: Any, first: int) -> Any:
+        if isinstance(step, Copy):
+            copy = driver.CUDA_MEMCPY3D()
+            copy.dstMemoryType = copy.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+            copy.dstDevice, copy.srcDevice = self._parameters.values[first : first + 2].tolist()
+            copy.WidthInBytes, copy.Height, copy.Depth = step.size, 1, 1
+            context = self.gpu.context
+            return _checked(driver.cuGraphAddMemcpyNode(graph, before, len(before), copy, context))
+        node = driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.gridDimX, node.gridDimY, node.gridDimZ = details[:4]
+        node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = details[4:]
+        node.kernelParams = self._parameters.pointers + 8 * first
+        return _checked(driver.cuGraphAddKernelNode(graph, before, len(before), node))
 
 
-def _queue(
-    steps: Sequence[tuple[Step, Any, int]], stream: Any, addresses: np.ndarray, pointers: int
-) -> None:
-    for step, details, first in steps:
-        if type(step) is Kernel:
-            _checked(driver.cuLaunchKernel(*details, stream, pointers + 8 * first, 0))
-        elif type(step) is Copy:
-            target, source = addresses[first : first + 2].tolist()
-            _checked(driver.cuMemcpyDtoDAsync(target, source, step.size, stream))
-        elif type(step) is Fill:
-            fill = driver.cuMemsetD8Async if step.width == 1 else driver.cuMemsetD32Async
-            count = step.target.size // step.width
-            _checked(fill(addresses.item(first), step.value, count, stream))
-        elif type(step) is Loop:
-            for _ in range(step.trips):
-                _queue(details, stream, addresses, pointers)
+def _repays_a_graph(loop: Loop) -> bool:
+    """To make a graph of a loop's body costs about as much as several trips' launches."""
+    is_long = loop.trips >= 8 and len(loop.body) > 1 and loop.trips * len(loop.body) >= 128
+    return is_long and all(type(step) in (Kernel, Copy) for step in loop.body)

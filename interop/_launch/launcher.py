@@ -101,9 +101,9 @@ def _warn(error: Exception, programs: str) -> None:
 
 
 def trial(numbers: jax.Array, indices: jax.Array) -> tuple[jax.Array, ...]:
-    """Has kernels, a copy, a constant, scratch memory, a counted loop and several results."""
+    """Has kernels, a copy, a constant, scratch memory, a long loop and several results."""
     squares = jnp.asarray(np.arange(64, dtype=np.int32) ** 2)
-    mixed = lax.fori_loop(0, 3, lambda i, x: x[::-1] * 3 + i, numbers + squares[indices])
+    mixed = lax.fori_loop(0, 64, lambda i, x: x[::-1] * 3 + i, numbers + squares[indices])
     return mixed, indices, mixed.sum()
 
 

@@ -60,7 +60,11 @@ def test_no_headline_op_falls_back(device_path, name, capability):
 
 def test_the_trial_has_all_that_it_is_to_try():
     found = launcher.read(*built(launcher.trial, *np.zeros((2, 64), "i4")))
-    assert {(type(step), times) for step, times in found.walk()} >= {(Copy, 1), (Kernel, 3)}
+    assert {(type(step), times) for step, times in found.walk()} >= {
+        (Copy, 1),
+        (Kernel, 64),
+        (Copy, 64),
+    }
     assert (np.arange(64, dtype="i4") ** 2).tobytes() in [c.content for c in found.constants]
 
 

@@ -60,6 +60,21 @@ def test_a_wrapped_function_gets_its_constants(torch, runs, dtype):
     assert runs == {"launcher": 1}
 
 
+@pytest.mark.parametrize("trips", [3, 100])
+def test_a_counted_loop_called_and_captured(torch, runs, trips):
+    def walk(x):
+        return jax.lax.fori_loop(0, trips, lambda i, x: x[::-1] * 3 + i, x)
+
+    x, wrapped = np.arange(99, dtype="i4"), interop.wrap(walk)
+    given = tensor("torch", x, "gpu")
+    assert_same(wrapped(given), walk(x))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = wrapped(given)
+    given.add_(1), graph.replay()
+    assert_same(captured, walk(x + 1))
+    assert runs == {"launcher": 2}
+
+
 def test_a_branch_and_another_frameworks_tensor_go_to_xla(torch, runs):
     x = tensor("torch", X, "gpu")
     branching = interop.wrap(lambda x: jax.lax.cond(x.sum() > 0, jnp.cumsum, jnp.ravel, x))
@@ -192,7 +207,7 @@ def test_no_kernel_leaves_a_tensor_at_odd_sizes_and_offsets(torch):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("cuda._queue = lambda *args: None", "differ from those of XLA's runtime"),
+        ("cuda.Kernels._queue = lambda *args: None", "differ from those of XLA's runtime"),
         ("cuda.STORE_PTX = b'no kernel'", "The CUDA driver answered"),
         ("executable._RIEGELI = b'another format'", "unknown format"),
         ("sys.modules['cramjam'] = None", "cuda13 extra"),

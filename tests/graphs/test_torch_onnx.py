@@ -121,7 +121,7 @@ def test_options_may_be_sizes_tensors_and_lists(exporter):
         return [
             m.expand(x, durations, max_len=frames, pad_value=x[0, 0, 0]),
             m.expand(x, [1, 0, 2, 1], axis=2),
-            m.expand(x, durations, pad_value=-math.inf),
+            m.expand(x[..., 0], durations, pad_value=-math.inf),
             m.strided_slice(pitch, [2], [x.shape[1]], [first], [-2]),
             m.select(x > 0, 2, first % 4 - 4),
         ]

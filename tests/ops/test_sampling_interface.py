@@ -31,7 +31,9 @@ def test_probabilities_given_as_logits_warn_at_the_callers_line(framework, path,
     probs = tensor(framework, np.array([[0.7, 0.2, 0.1], [1, 0, 0]], dtype))
     with pytest.warns(UserWarning, match="probs=") as caught:
         xops.categorical(logits=probs, seed=0)
-    assert caught[0].filename == __file__ or framework == "tensorflow"
+    # On a GPU, a frame of the tests' own carries NumPy's arrays there.
+    is_carried = (framework, path) == ("numpy", "gpu")
+    assert caught[0].filename == __file__ or framework == "tensorflow" or is_carried
     xops.categorical(logits=probs, seed=0, check=False)
     xops.categorical(probs=probs, seed=0)
 

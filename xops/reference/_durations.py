@@ -214,7 +214,8 @@ def monotonic_durations(
     x = np.asarray(scores)
     x = x.astype(np.float64 if x.dtype.name == "float64" else np.float32)
     *batch, length, width = x.shape
-    if any(np.shape(n) not in ((), tuple(batch)) for n in (token_lengths, frame_lengths)):
+    lengths = [n for n in (token_lengths, frame_lengths) if n is not None]
+    if any(np.shape(n) not in ((), tuple(batch)) for n in lengths):
         raise ValueError("The lengths must be numbers, or one for each row.")
     all_tokens = np.broadcast_to(width if token_lengths is None else token_lengths, batch)
     all_frames = np.broadcast_to(length if frame_lengths is None else frame_lengths, batch)

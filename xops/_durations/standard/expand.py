@@ -70,11 +70,12 @@ def expand(xp: StandardOps, args: Any) -> list[Tensor]:
     totals = xp.sum(counts, batch)
     length = _length(xp, args, totals)
 
-    # Row 0 holds the padding, and the tokens of all examples follow it.
+    # Row 0 holds the padding, and the tokens of all examples start at row 2. The older ONNX
+    # exporter would read a lone constant as a size, and fail on an infinity.
     channels = xp.shape(x)[batch + 1 :]
     fill = common.element(xp, "pad_value", args.pad_value, args.encodings)
-    rows = [xp.broadcast(fill, [1, *channels]), xp.reshape(x, [product(xp, sizes), *channels])]
-    labels = xp.reshape(xp.arange(product(xp, sizes)) + 1, sizes)
+    rows = [xp.broadcast(fill, [2, *channels]), xp.reshape(x, [product(xp, sizes), *channels])]
+    labels = xp.reshape(xp.arange(product(xp, sizes)) + 2, sizes)
     frames = xp.take(xp.concat(rows, 0), _frame_labels(xp, counts, length, labels), 0)
     frames = moveaxis(xp, frames, batch, axis)
     return [frames, at_most(xp, totals, xp.constant(length))] if args.return_lengths else [frames]
