@@ -33,7 +33,7 @@ def after_clearing(fn: Callable[[], None]) -> Callable[[], None]:
 
 
 @bounded(256)
-def _slot(key: Hashable) -> list[Any]:
+def _answers_for(key: Hashable) -> list[Any]:
     return []
 
 
@@ -47,10 +47,10 @@ def remembered(make: Callable[..., T], signature: Hashable, *args: Any) -> T:
         key = pickle.dumps(args)
     except Exception:  # Whatever cannot be pickled is for `make` to read, or to refuse.
         return make(signature, *args)
-    slot = _slot((make, signature, key)) if len(key) < _LONGEST_KEY else []
-    if not slot:
-        slot.append(make(signature, *args))
-    return slot[0]
+    answers = _answers_for((make, signature, key)) if len(key) < _LONGEST_KEY else []
+    if not answers:
+        answers.append(make(signature, *args))
+    return answers[0]
 
 
 def clear_cache() -> None:

@@ -43,11 +43,11 @@ def apart_from_caller(x64: bool) -> Iterator[None]:
         yield
 
 
-def nbytes(spec: Any) -> int:
+def nbytes(spec: jax.ShapeDtypeStruct) -> int:
     return int(math.prod(spec.shape) * spec.dtype.itemsize)
 
 
-def compiled(lowered: Any, options: Options) -> Any:
+def compiled(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
     """XLA's options come and go with its versions, so any that it refuses are left out."""
     known = dict(option for option in options.items() if option not in _refused)
     try:
@@ -63,7 +63,7 @@ def compiled(lowered: Any, options: Options) -> Any:
 class Program:
     """`fn`, traced for one signature. Once compiled it runs at once, also inside a JAX trace."""
 
-    def __init__(self, fn: Kernel, specs: Sequence[Any], x64: bool) -> None:
+    def __init__(self, fn: Kernel, specs: Sequence[jax.ShapeDtypeStruct | None], x64: bool) -> None:
         _runtime.refuse_if_forked()
         self.inputs = [spec for spec in specs if spec is not None]
         for spec in self.inputs:
@@ -78,7 +78,9 @@ class Program:
         with apart_from_caller(self._x64), jax.set_mesh(None), usual_promotion():
             yield
 
-    def build(self, device: Any, options: Options, donated: Sequence[Any] = ()) -> Any:
+    def build(
+        self, device: jax.Device, options: Options, donated: Sequence[jax.ShapeDtypeStruct] = ()
+    ) -> jax.stages.Compiled:
         """XLA's executable. It takes the inputs, then memory to write each of `donated` into."""
         count, sharding = len(self._specs), jax.sharding.make_single_device_sharding(device)
         spares = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in donated]
@@ -97,7 +99,9 @@ class Program:
             ).lower(*self._specs, *spares)
             return compiled(lowered, options)
 
-    def compile(self, device: Any, options: Options, donated: Sequence[Any] = ()) -> None:
+    def compile(
+        self, device: jax.Device, options: Options, donated: Sequence[jax.ShapeDtypeStruct] = ()
+    ) -> None:
         self.executable = self.build(device, options, donated)
         self.footprint = _BYTES_PER_CHARACTER * len(self.executable.as_text() or "")
         self._is_wide = any(spec.dtype in WIDE for spec in (*self.inputs, *donated))

@@ -1,7 +1,7 @@
 """The CPU's own path: NumPy views in, and writable NumPy arrays over XLA's results out."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import numpy as np
 from interop import _pool, _private_jax, _runtime
 from interop._compile import Program, nbytes, raise_if_out_of_memory
 from interop._frameworks import PLAIN, Adapter
-from interop._memory import address_of, aligned_copy, aligned_empty, array_at, shareable
-from interop._op import Call, Kernel, Op, Tensor, Tuning
+from interop._memory import address_of, aligned_empty, array_at, shareable
+from interop._op import Call, Kernel, Op, Route, Tensor, Tuning
 from interop._programs import cached
 from interop._trees import fetch, first_jax_array
 
@@ -76,25 +76,11 @@ class _CpuProgram(Program):
             owner: Any = output
             if self._reuses and not views:
                 owner = _pool.lend(self._kinds[0], output, self._nbytes)
-            views += [array_at(output.unsafe_buffer_pointer(), shape, dtype, owner)]
+            views.append(array_at(output.unsafe_buffer_pointer(), shape, dtype, owner))
         return views
 
 
 program = cached(_CpuProgram)
-
-
-def _program_for(call: Call, x64: bool) -> _CpuProgram:
-    signature = tuple([None if a is None else (a.shape, a.dtype) for a in call.arrays])
-    return program(call.kernel, call.static, signature, x64, call.tuning)
-
-
-def prepare_on_cpu(call: Call) -> Callable[[np.ndarray], list[np.ndarray]]:
-    """`call` as a function of its first array, which may be a `Spec` here."""
-    compiled, results = _program_for(call, x64=True), call.results
-    sharding = jax.sharding.make_single_device_sharding(_private_jax.host_device())
-    # As a NumPy array, each would cost a call 5 us.
-    rest = [_private_jax.put(aligned_copy(array), sharding, True) for array in call.arrays[1:]]
-    return lambda first: compiled((first, *rest), results)
 
 
 def pooled_rows(rows: int, room: int, row: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -108,7 +94,9 @@ def pooled_rows(rows: int, room: int, row: tuple[int, ...], dtype: np.dtype) -> 
 
 
 def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
-    results = _program_for(call, x64)(call.arrays, call.results)
+    signature = tuple([None if a is None else (a.shape, a.dtype) for a in call.arrays])
+    compiled = program(call.kernel, call.static, signature, x64, call.tuning)
+    results = compiled(call.arrays, call.results)
     if call.check is not None:
         call.check(results.pop())
     return results
@@ -116,14 +104,13 @@ def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
 
 def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
     args = op.arguments(*[v if type(v) in PLAIN else fetch(v) for v in values])
-    results = op.cpu and op.cpu(args)
-    if not results:
-        results = run_on_cpu((op.eager and op.eager(args)) or op.plan(args), op.x64)
+    planned = op.plan(args, Route.HOST)
+    results = run_on_cpu(planned, op.x64) if isinstance(planned, Call) else planned
     if backend.NAME != "jax":
         return list(map(backend.from_host, results))
     data, arrays = first_jax_array(values), []
     for i, array in enumerate(results):
         if i in op.indices and not jax.enable_x64.value:
             array = array.astype(np.int32)
-        arrays += [_private_jax.put(array, data.sharding, data.committed)]
+        arrays.append(_private_jax.put(array, data.sharding, data.committed))
     return arrays

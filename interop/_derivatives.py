@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from interop._memory import is_inexact
-from interop._op import Array, Call, Kernel, Op, Spec, publish
+from interop._op import Array, Call, Kernel, Op, Planned, Route, Spec, publish
 
 Positions = tuple[int, ...]
 
@@ -51,7 +51,7 @@ class _Kernel:
     kernel: Callable[..., tuple[Any, ...]]
     static: tuple[Hashable, ...]
     unsaved: tuple[Spec | None, ...]
-    slots: Positions
+    varied_at: Positions
     x64: bool
 
     def __call__(self, *operands: Any) -> tuple[Any, ...]:
@@ -66,12 +66,12 @@ class _Kernel:
         ]
 
         def inexact_results(*varied: Any) -> tuple[Any, ...]:
-            chosen = dict(zip(self.slots, varied, strict=True))
+            chosen = dict(zip(self.varied_at, varied, strict=True))
             results = self.kernel(*(chosen.get(i, a) for i, a in enumerate(arrays)), *self.static)
             return tuple(r for r in results if is_inexact(r.dtype))
 
         return self.apply(
-            inexact_results, tuple(arrays[i] for i in self.slots), tuple(operands[:count])
+            inexact_results, tuple(arrays[i] for i in self.varied_at), tuple(operands[:count])
         )
 
 
@@ -88,7 +88,7 @@ def _push_forward(fn: Callable[..., Any], primals: Any, tangents: Any) -> tuple[
 def _derive(
     apply: Callable[..., tuple[Any, ...]],
     call: Call,
-    slots: Positions,
+    varied_at: Positions,
     vectors: Sequence[Array],
     x64: bool,
 ) -> Call:
@@ -96,56 +96,49 @@ def _derive(
     arrays = tuple(None if isinstance(a, Spec) else a for a in call.arrays)
 
     def derived(kernel: Kernel) -> Kernel:
-        return _Kernel(apply, kernel, call.static, unsaved, slots, x64)
+        return _Kernel(apply, kernel, call.static, unsaved, varied_at, x64)
 
     deterministic = derived(call.deterministic) if call.deterministic else None
     return Call(derived(call.kernel), (*vectors, *arrays), deterministic=deterministic)
 
 
-def pull_back(call: Call, slots: Positions, cotangents: Sequence[Array]) -> Call:
-    """The gradients of the arrays of `call` at `slots`. Its own begin with the cotangents."""
-    return _derive(_pull_back, call, slots, cotangents, x64=True)
+def pull_back(call: Call, varied_at: Positions, cotangents: Sequence[Array]) -> Call:
+    """The gradients of the arrays of `call` at `varied_at`. Its own begin with the cotangents."""
+    return _derive(_pull_back, call, varied_at, cotangents, x64=True)
 
 
-def _plan(apply: Callable[..., tuple[Any, ...]], args: Derivative) -> Call:
+def _differentiate(apply: Callable[..., tuple[Any, ...]], args: Derivative) -> Call:
     op, positions = args.op, args.op.differentiable(args.values)
-    forward = op.arguments(*args.values)
-    if apply is _pull_back and op.given_results is not None:
-        forward = op.given_results(forward, args.vectors)
-    call = op.plan(forward)
+    call = op.traced(op.arguments(*args.values))
     return _derive(apply, call, tuple(map(positions.index, args.wanted)), args.vectors, op.x64)
 
 
-def _wrt(args: Derivative) -> Positions:
-    count = len(args.vectors)
-    return (*range(count), *(count + i for i in args.op.differentiable(args.values)))
+def _plan_vjp(args: Derivative, route: Route) -> Planned:
+    op, planned = args.op, None
+    if op.vjp is not None:
+        names = [op.arguments._fields[position] for position in args.wanted]
+        planned = op.vjp(op.arguments(*args.values), names, args.vectors, route)
+    return _differentiate(_pull_back, args) if planned is None else planned
 
 
-def _by_hook(hook: Callable[..., Any] | None, args: Derivative) -> Any:
-    if hook is None:
-        return None
-    arguments = args.op.arguments
-    names = [arguments._fields[position] for position in args.wanted]
-    return hook(arguments(*args.values), names, args.vectors)
+class _DerivativeOp(Op):
+    def differentiable(self, values: Sequence[Any]) -> Positions:
+        """The vectors, and whatever is differentiable in the original call."""
+        args = _unpack(*values)
+        count = len(args.vectors)
+        return (*range(count), *(count + i for i in args.op.differentiable(args.values)))
 
 
 VJP = publish(
-    Op(
-        "vjp",
-        _unpack,
-        lambda args: _plan(_pull_back, args),
-        lambda args: [args.values[position] for position in args.wanted],
-        _wrt,
-        eager=lambda args: _by_hook(args.op.eager_vjp, args),
-        cpu=lambda args: _by_hook(args.op.cpu_vjp, args),
+    _DerivativeOp(
+        "vjp", _unpack, _plan_vjp, lambda args: [args.values[position] for position in args.wanted]
     )
 )
 JVP = publish(
-    Op(
+    _DerivativeOp(
         "jvp",
         _unpack,
-        lambda args: _plan(_push_forward, args),
+        lambda args, route: _differentiate(_push_forward, args),
         lambda args: [s for s in args.op.result_specs(args.values) if is_inexact(s.dtype)],
-        _wrt,
     )
 )

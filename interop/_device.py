@@ -13,15 +13,14 @@ from interop import _programs, _runtime
 from interop._cache import bounded
 from interop._compile import nbytes, raise_if_out_of_memory
 from interop._frameworks import PLAIN, Adapter, adapter_named, adapter_of_type, two_accelerators
+from interop._jax_devices import Target, target_of
 from interop._launch import launcher, xla
 from interop._launch.plan import Plan, Result, lay_out
 from interop._launch.program import DeviceProgram, Mode
 from interop._memory import ALIGNMENT
-from interop._op import Buffer, Op, Spec, Tensor
-from interop._places import Place, place_of
+from interop._op import Buffer, Call, Op, Route, Spec, Tensor
 from interop._streams import not_capturable, would_wait
 from interop._trees import first_jax_array
-from interop._windows import row_major_copy
 
 runs: collections.Counter[str] = collections.Counter()
 """How many programs the "launcher" and "XLA" have each run, for the benchmark to report."""
@@ -46,10 +45,10 @@ def _run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequen
     is_jax = backend.NAME == "jax"
     stream = None if is_jax else backend.stream(device).handle
     if is_jax:
-        place = place_of(*first_jax_array(values).sharding.device_set)
+        target = target_of(*first_jax_array(values).sharding.device_set)
     else:
-        place = _place(backend.NAME, device)
-    arguments = [v if type(v) in PLAIN else _argument(v, backend, device, place) for v in values]
+        target = _target(backend.NAME, device)
+    arguments = [v if type(v) in PLAIN else _argument(v, backend, device, target) for v in values]
     buffers = [argument for argument in arguments if type(argument) is Buffer]
     # Other frameworks' tensors have streams of their own, which XLA's path orders by events.
     for_launcher = (
@@ -58,14 +57,14 @@ def _run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequen
         and all(buffer.adapter is backend for buffer in buffers)
     )
     narrows = is_jax and not jax.enable_x64.value
-    mode = Mode(place, backend.is_deterministic(), for_launcher, narrows)
+    mode = Mode(target, backend.is_deterministic(), for_launcher, narrows)
 
     remembered = _remembered_plan(op, mode, arguments)
     if remembered:
         plan = remembered[0]
     else:
         for buffer in buffers if for_launcher else ():
-            buffer.reader = functools.partial(_read, device, place)
+            buffer.reader = functools.partial(_read, device, target)
         plan = _plan(op, mode, arguments, buffers, backend, device)
         if plan.check is None and not any(buffer.was_used for buffer in buffers):
             remembered.append(plan)
@@ -80,7 +79,7 @@ def _run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequen
         raise not_capturable(action, "Make it outside the capture.")
     runs["XLA"] += 1
     with backend.keeping_current_gpu():
-        return xla.run(program, plan, buffers, backend, device, place)
+        return xla.run(program, plan, buffers, backend, device, target)
 
 
 def can_be_captured(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> bool:
@@ -97,7 +96,7 @@ def can_be_captured(backend: Adapter, device: str, op: Op, values: Sequence[Any]
         return False
     arguments = [stand_in(v) if adapter_of_type(type(v)) is backend else v for v in values]
     try:
-        mode = Mode(_place(backend.NAME, device), backend.is_deterministic(), True, False)
+        mode = Mode(_target(backend.NAME, device), backend.is_deterministic(), True, False)
         plan = _plan(op, mode, arguments, [], backend, device)
     except (RuntimeError, TypeError, ValueError, IndexError, MemoryError):
         return False  # If the fault is the arguments', the call itself will say so.
@@ -109,12 +108,12 @@ def can_be_captured(backend: Adapter, device: str, op: Op, values: Sequence[Any]
 
 
 @functools.cache
-def _place(framework: str, device: str) -> Place:
+def _target(framework: str, device: str) -> Target:
     """The first call for a GPU starts JAX."""
     backend = adapter_named(framework)
     _refuse_to_compile_in_a_graph(backend, device)
     with backend.keeping_current_gpu():
-        return place_of(device)
+        return target_of(device)
 
 
 def _refuse_to_compile_in_a_graph(backend: Adapter, device: str) -> None:
@@ -122,7 +121,7 @@ def _refuse_to_compile_in_a_graph(backend: Adapter, device: str) -> None:
         raise not_capturable("compile a program", "Make the same call once before the capture.")
 
 
-def _argument(value: Any, backend: Adapter, device: str, place: Place) -> Any:
+def _argument(value: Any, backend: Adapter, device: str, target: Target) -> Any:
     """A tensor on the device as a `Buffer`, any other as a NumPy array, and the rest as it is."""
     adapter = adapter_of_type(type(value))
     if adapter is None:
@@ -134,7 +133,7 @@ def _argument(value: Any, backend: Adapter, device: str, place: Place) -> Any:
         where = adapter.device(value)
         is_here = where == device
         if adapter.NAME == "jax":
-            is_here = value.sharding.device_set == {place.device}
+            is_here = value.sharding.device_set == {target.device}
         if not is_here:
             _refuse_second_accelerator(device, where, value)
     return adapter.buffer(value) if is_here else adapter.to_host(value)
@@ -146,16 +145,16 @@ def _refuse_second_accelerator(device: str, where: str, x: Tensor) -> None:
         raise two_accelerators(device, where)
 
 
-def _read(device: str, place: Place, buffer: Buffer) -> np.ndarray:
+def _read(device: str, target: Target, buffer: Buffer) -> np.ndarray:
     """A buffer's values by way of pinned memory. A framework's own copy waits twice."""
     if buffer.adapter.in_cuda_graph(device):
         raise would_wait()
     with buffer.adapter.keeping_current_gpu():
-        gpu = launcher.trusted_gpu(place.device)
+        gpu = launcher.trusted_gpu(target.device)
     stream = buffer.adapter.stream(device).handle
     if gpu is None or stream is None:
         return buffer.adapter.to_host(buffer.tensor)
-    source = buffer if buffer.strides is None else row_major_copy(buffer)
+    source = buffer if buffer.strides is None else buffer.row_major_copy()
     return gpu.read(stream, source.address, source.shape, source.dtype)
 
 
@@ -167,12 +166,12 @@ def _plan(
     backend: Adapter,
     device: str,
 ) -> Plan:
-    args = op.arguments(*arguments)
-    call = (op.eager and op.eager(args)) or op.plan(args)
+    call = op.plan(op.arguments(*arguments), Route.DEVICE)
+    assert isinstance(call, Call)
     if call.check is not None and backend.in_cuda_graph(device):
         raise would_wait()
     kernel = call.deterministic if mode.deterministic and call.deterministic else call.kernel
-    signature, operands, host_values = lay_out(call.arrays, buffers, mode.place.alignment)
+    signature, operands, host_values = lay_out(call.arrays, buffers, mode.target.alignment)
     has_status, has_branches = call.check is not None, call.tuning.branches
     key = (kernel, call.static, signature, op.x64, op.indices, has_status, has_branches, mode)
     results = []

@@ -13,17 +13,17 @@ Path = Callable[[Adapter, Any, Op, Sequence[Any]], Sequence[Tensor]]
 
 
 def _wants_device_path() -> bool:
-    given = os.environ.get("XOPS_PATH", "")
-    if given.strip().lower() not in ("", "auto", "device"):
-        raise ValueError(f"XOPS_PATH is {given!r}; expected 'device' or 'auto'. Or unset it.")
-    return given.strip().lower() == "device"
+    setting = os.environ.get("XOPS_PATH", "")
+    if setting.strip().lower() not in ("", "auto", "device"):
+        raise ValueError(f"XOPS_PATH is {setting!r}; expected 'device' or 'auto'. Or unset it.")
+    return setting.strip().lower() == "device"
 
 
 device_path_on_cpu = _wants_device_path()
 
 
 def choose_path(device: str | None) -> Path:
-    """The way for tensors on `device`. None means that JAX places them: a trace, or a mesh."""
+    """How to run a call on `device`. That is None inside a trace and on a mesh."""
     if device is None:
         return _jit.run
     return _cpu.run if device == "cpu" and not device_path_on_cpu else _device.run

@@ -3,7 +3,7 @@
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
 from interop._convert import to
-from interop._cpu import pooled_rows, prepare_on_cpu, run_on_cpu
+from interop._cpu import pooled_rows, run_on_cpu
 from interop._derivatives import pull_back
 from interop._dispatch import apply
 from interop._frameworks import (
@@ -17,6 +17,7 @@ from interop._frameworks import (
     key_from,
 )
 from interop._limits import memory_beside
+from interop._linear import with_transpose
 from interop._memory import (
     ALIGNMENT,
     KNOWN,
@@ -29,6 +30,7 @@ from interop._memory import (
     is_inexact,
     may_overlap,
     row_major_strides,
+    shareable,
 )
 from interop._op import (
     Array,
@@ -37,6 +39,8 @@ from interop._op import (
     Kernel,
     LocalCall,
     Op,
+    Planned,
+    Route,
     Shape,
     Spec,
     Tensor,
@@ -48,7 +52,6 @@ from interop._spelling import dtype_name, read_copy
 from interop._standard import Size, StandardOps, Symbol
 from interop._stored import migrates
 from interop._trees import fetch, is_key, leaves, snapshot
-from interop._windows import is_row_major, memory_at, placement, row_major_copy, row_windows
 
 __all__ = [
     "ALIGNMENT",
@@ -60,6 +63,8 @@ __all__ = [
     "Kernel",
     "LocalCall",
     "Op",
+    "Planned",
+    "Route",
     "Shape",
     "Size",
     "Spec",
@@ -87,25 +92,21 @@ __all__ = [
     "is_inexact",
     "is_key",
     "is_recorded",
-    "is_row_major",
     "is_symbolic",
     "key_from",
     "leaves",
     "may_overlap",
-    "memory_at",
     "memory_beside",
     "migrates",
-    "placement",
     "pooled_rows",
-    "prepare_on_cpu",
     "publish",
     "pull_back",
     "read_copy",
     "remembered",
-    "row_major_copy",
     "row_major_strides",
-    "row_windows",
     "run_on_cpu",
+    "shareable",
     "snapshot",
     "to",
+    "with_transpose",
 ]

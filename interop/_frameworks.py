@@ -110,7 +110,7 @@ class Adapter(Protocol):
     def synchronize(self, x: Tensor) -> None: ...
 
     def draw_key(self, like: Tensor) -> Any:
-        """Two 32-bit words from the framework's global generator. None if it has none."""
+        """Two random uint32 from the framework's global generator. None if it has none."""
 
     def key_from(self, generator: object) -> Any:
         """The same from one of the framework's generators. None for any other object."""
@@ -209,12 +209,12 @@ def is_recorded(values: Sequence[Any]) -> bool:
 
 
 def fresh_key(like: Any) -> Any:
-    """Two random words from the global generator of the framework of `like`, if it has one."""
+    """A random key from the global generator of the framework of `like`, if it has one."""
     return (adapter_of(like) or adapter_named("numpy")).draw_key(like)
 
 
 def key_from(generator: Any) -> Any:
-    """Two random words from a framework's generator, which advances. None for anything else."""
+    """A random key from a framework's generator, which advances. None for anything else."""
     packages = packages_of(type(generator)) if adapter_of(generator) is None else []
     return adapter_named(packages[0]).key_from(generator) if packages else None
 

@@ -48,7 +48,7 @@ def _wide(fn: Function, arrays: Sequence[Any]) -> Iterator[None]:
 
 
 def _traced(fn: Function, arrays: Sequence[Any]) -> core.ClosedJaxpr:
-    return jax.make_jaxpr(lambda *given: fn(*given))(*arrays)
+    return jax.make_jaxpr(lambda *inputs: fn(*inputs))(*arrays)
 
 
 def _draws_64_bits(traced: core.ClosedJaxpr) -> bool:

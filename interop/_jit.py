@@ -1,4 +1,4 @@
-"""The path on which JAX itself places the work: inside a caller's trace, or on a mesh."""
+"""Runs an op as an ordinary jitted function: inside a caller's trace, or on a mesh."""
 
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from interop import _programs, _runtime
 from interop._compile import apart_from_caller, raise_if_out_of_memory, usual_promotion
 from interop._frameworks import SCALARS, Adapter, adapter_of, two_accelerators
+from interop._jax_devices import device_name
 from interop._op import Call, Kernel, Op
-from interop._places import device_name
 from interop._trees import fetch, first_jax_array, is_traced, snapshot
 
 # A call that takes longer may have compiled.
@@ -54,7 +54,7 @@ def _jitted(
     def xops_kernel(*arrays: Any) -> Any:
         with usual_promotion():
             return _on_mesh(
-                lambda *given: kernel(*given, *static), arrays, output_sharding, has_status
+                lambda *inputs: kernel(*inputs, *static), arrays, output_sharding, has_status
             )
 
     return jax.jit(xops_kernel)
@@ -135,7 +135,7 @@ def run(backend: Adapter, device: None, op: Op, values: Sequence[Any]) -> Sequen
     else:
         data = first_jax_array(values)
         values = [_beside(value, backend, data) for value in values]
-    call = op.plan(op.arguments(*values))
+    call = op.traced(op.arguments(*values))
     # Like any jitted function, an inline op keeps to the caller's mode, unless that would narrow.
     if op.inline and (traced or not op.x64):
         return trace(backend, call)

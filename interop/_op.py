@@ -2,10 +2,12 @@
 
 import contextvars
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from interop._weak import WeakRegistry
@@ -14,7 +16,7 @@ Tensor = Any
 """A tensor of any supported framework."""
 
 Array = Any
-"""What a plan sees in a tensor's place: a NumPy array, a `Buffer`, JAX's own, or a `Spec`."""
+"""What a plan gets instead of a tensor: a NumPy array, a `Buffer`, JAX's own, or a `Spec`."""
 
 Shape = tuple[Any, ...]
 """A size may be symbolic, or None where a graph leaves it open."""
@@ -47,7 +49,8 @@ class Buffer:
     strides: tuple[int, ...] | None = None
     """In bytes. None is row-major."""
     step: int = 0
-    """For a view that starts inside its tensor: its start moves in steps of these bytes."""
+    """For a view whose offset in its tensor changes with the tensor's size: by multiples of this
+    many bytes. If that can misalign it, it is always treated as misaligned, to need one program."""
     base: "Buffer | None" = None
     """For a view, the buffer of the whole tensor."""
     reader: Callable[["Buffer"], np.ndarray] | None = None
@@ -60,6 +63,11 @@ class Buffer:
         view = Buffer(self.adapter, self.tensor, address, shape, dtype, len(shape), step=step)
         view.base = self if self.base is None else self.base
         return view
+
+    def row_major_copy(self) -> "Buffer":
+        """Made by the tensor's own framework."""
+        self.was_used = True
+        return self.adapter.buffer(self.adapter.compact(self.tensor))
 
     def read(self) -> np.ndarray:
         """Waits for the device."""
@@ -93,7 +101,8 @@ class Call(NamedTuple):
     results: Sequence[tuple[Shape, np.dtype]] | None = None
     """If the kernel returns buckets: each result's true shape and dtype, in the leading bytes."""
     check: Callable[[Any], None] | None = None
-    """If given, the kernel's last array is a status and no result. This raises if it is bad."""
+    """If given, the kernel's last array is a status rather than a result, and this raises
+    if the status shows bad input."""
     deterministic: Kernel | None = None
     """The kernel for a framework's deterministic mode, if this one adds with atomics."""
     output_sharding: tuple[int | None, ...] | None = None
@@ -104,23 +113,52 @@ class Call(NamedTuple):
     tuning: Tuning = Tuning()
 
 
+class Route(enum.Enum):
+    """Where a call is going to run, and so what its plan sees in place of the data."""
+
+    HOST = enum.auto()
+    """Now, on NumPy arrays. The plan may use buckets, or run its kernel itself, part by part."""
+    DEVICE = enum.auto()
+    """Now, on `Buffer`s. The plan may use buckets."""
+    TRACE = enum.auto()
+    """Inside a JAX trace or on a mesh. The kernel must take the exact sizes, and differentiate."""
+
+
+Planned = Call | list[np.ndarray]
+"""A call to make, or on the host the results themselves."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """A function of tensors and plain values.
 
-    Its hooks get `args`, with an `Array` in each tensor's place. A hook that answers None leaves
-    the call to the next: `cpu`, then `eager`, then `plan`.
+    Its six hooks get `args`, with an `Array` in place of each tensor. Two are required.
     """
 
     name: str
     arguments: Any
     """Makes `args`, most often as a NamedTuple. Stored graphs hold the arguments by its names."""
-    plan: Callable[[Any], Call]
-    """Checks the arguments and names a kernel of exact sizes. Serves every device and trace."""
+    plan: Callable[[Any, Route], Planned]
+    """Checks the arguments and names a kernel."""
     abstract_eval: Callable[[Any], Sequence[Spec]]
     """The results' shapes from `Spec`s alone, for graphs."""
-    wrt: tuple[str, ...] | Callable[[Any], Sequence[int]] = ()
-    """The arguments that receive gradients: their names, or a function for their positions."""
+    vjp: Callable[[Any, Sequence[str], Sequence[Array], Route], Planned | None] | None = None
+    """`vjp(args, wanted, cotangents, route)` plans the gradients of the arguments named `wanted`.
+    If there is none, or it gives None, JAX differentiates the kernel of exact sizes."""
+    decomposition: Callable[[Any, Any], Sequence[Tensor]] | None = None
+    """`decomposition(xp, args)`: the op over `StandardOps`, with a `Symbol` for each of a graph's
+    tensors. ONNX export and the graphs of Paddle and TensorFlow hold it instead of the kernel."""
+    runtime_assert: Callable[[Any, Any], tuple[jax.Array, str] | None] | None = None
+    """`runtime_assert(args, results)`: a traced condition and its error message, for a graph that
+    holds the kernel. An op with a `decomposition` checks there instead."""
+    on_rows: Callable[[Any, Callable[[Any], Any], int], "LocalCall | None"] | None = None
+    """For data that is split over processes on its first axis, the call for one process's rows.
+
+    `on_rows(args, local, first_row)` gets the caller's own values, and `local(value)` gives this
+    process's rows of one. The data itself is replaced afterwards. None if that axis is no batch.
+    """
+    wrt: tuple[str, ...] | None = ()
+    """The names of the arguments that receive gradients. None means all of them."""
     linear: bool = False
     """Whether gradients need only the shape of the first argument, which then is not saved."""
     indices: tuple[int, ...] = ()
@@ -129,38 +167,20 @@ class Op:
     """Whether to trace in 64-bit mode. Inside a caller's trace, the caller's mode holds."""
     inline: bool = False
     """Whether a call on JAX arrays stays in the caller's trace: the kernel may close over it."""
-    eager: Callable[[Any], Call | None] | None = None
-    """A plan for tensors whose memory is at hand, which may use buckets and windows."""
-    eager_vjp: Callable[[Any, Sequence[str], Sequence[Array]], Call | None] | None = None
-    """The same for gradients: `eager_vjp(args, wanted, cotangents)`."""
-    cpu: Callable[[Any], Sequence[np.ndarray] | None] | None = None
-    """A shortcut for host memory, which gives the results."""
-    cpu_vjp: Callable[..., Sequence[np.ndarray] | None] | None = None
-    """The same for gradients, with the arguments of `eager_vjp`."""
-    runtime_assert: Callable[[Any, Any], tuple[Any, str] | None] | None = None
-    """`runtime_assert(args, results)`: a traced truth and its complaint, for a graph that holds
-    the kernel. An op with a `decomposition` checks there instead."""
-    decomposition: Callable[[Any, Any], Sequence[Tensor]] | None = None
-    """`decomposition(xp, args)`: the op over `StandardOps`, with a `Symbol` for each of a graph's
-    tensors. ONNX export and the graphs of Paddle and TensorFlow hold it in the kernel's place."""
-    given_results: Callable[[Any, Sequence[Array]], Any] | None = None
-    """`args` with what the results' shapes tell of them, for a gradient that cannot read values."""
-    on_rows: Callable[[Any, Callable[[Any], Any], int], "LocalCall | None"] | None = None
-    """For data that is split over processes on its first axis, the call for one process's rows.
 
-    `on_rows(args, local, first_row)` gets the caller's own values, and `local(value)` gives this
-    process's rows of one. The data itself is replaced afterwards. None if that axis is no batch.
-    """
+    def traced(self, args: Any) -> Call:
+        """The plan for a trace."""
+        call = self.plan(args, Route.TRACE)
+        assert isinstance(call, Call)
+        return call
 
     def differentiable(self, values: Sequence[Any]) -> Sequence[int]:
         """The positions of `wrt`."""
-        if callable(self.wrt):
-            return self.wrt(self.arguments(*values))
-        return self._positions
+        return range(len(values)) if self.wrt is None else self._positions
 
     @functools.cached_property
     def _positions(self) -> Sequence[int]:
-        return [self.arguments._fields.index(name) for name in self.wrt]  # type: ignore[union-attr]
+        return [self.arguments._fields.index(name) for name in self.wrt or ()]
 
     def result_specs(self, values: Sequence[Any]) -> Sequence[Spec]:
         return self.abstract_eval(self.arguments(*values))

@@ -29,8 +29,8 @@ class Template:
         self._args = map_leaves(hollow, list(args))
 
     def fill(self, tensors: Iterable[Any]) -> list[Any]:
-        given = iter(tensors)
-        return map_leaves(lambda arg: next(given) if arg is _Hole else arg, self._args)
+        remaining = iter(tensors)
+        return map_leaves(lambda arg: next(remaining) if arg is _Hole else arg, self._args)
 
 
 def describe_arguments(args: Sequence[Any], in_graph: Callable[[Any], bool]) -> list[Any]:

@@ -85,12 +85,12 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def is_key(x: Any) -> bool:
-    """Whether `x` is a typed JAX key, whose words must be unwrapped before they can cross."""
+    """Whether `x` is a typed JAX key, which must be unwrapped to uint32 before it can cross."""
     return isinstance(x, jax.Array) and not isinstance(x.dtype, np.dtype)
 
 
 def first_jax_array(values: Sequence[Any]) -> Any:
-    """The array that places a call on JAX arrays: the data, unless that is NumPy's."""
+    """The array on whose device a call runs: the data, unless that is NumPy's."""
     for value in values:
         if isinstance(value, jax.Array):
             return value

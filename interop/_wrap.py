@@ -28,8 +28,8 @@ _TRIAL_SIZE = 48
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
-    """An array's place among the leaves. A JAX key crosses as its words, and `impl` restores it."""
+class _ArrayLeaf:
+    """Stands for an array among the leaves. A JAX key crosses as uint32, and `impl` restores it."""
 
     impl: Any = None
 
@@ -37,12 +37,12 @@ class _Slot:
         return array if self.impl is None else jax.random.wrap_key_data(array, impl=self.impl)
 
 
-_ARRAY = _Slot()
+_ARRAY = _ArrayLeaf()
 
 
 def _rebuild(tree: Any, leaves: Sequence[Any], arrays: Sequence[Any]) -> Any:
-    given = iter(arrays)
-    return tree.unflatten([x.fill(next(given)) if type(x) is _Slot else x for x in leaves])
+    remaining = iter(arrays)
+    return tree.unflatten([x.fill(next(remaining)) if type(x) is _ArrayLeaf else x for x in leaves])
 
 
 class _Function:
@@ -79,11 +79,11 @@ class _Flat:
         op = Op(
             f"{function.name}-{uuid.uuid4().hex[:8]}",
             lambda *arrays: arrays,
-            plan=lambda arrays: Call(self, arrays),
+            plan=lambda arrays, route: Call(self, arrays),
             inline=True,
             x64=self._x64,
             abstract_eval=lambda arrays: self.result_specs,
-            wrt=lambda arrays: range(len(arrays)),
+            wrt=None,
         )
         self.op = publish(op)
 
@@ -96,15 +96,17 @@ class _Flat:
     def _apply(self, *arrays: Any) -> tuple[Any, ...]:
         args, kwargs = _rebuild(self._tree, self._leaves, arrays)
         leaves, tree = jax.tree_util.tree_flatten(self._fn(*args, **kwargs))
-        slots, results = [], []
+        output_leaves, results = [], []
         for leaf in leaves:
             if adapter_of(leaf) is not None:
-                slots.append(_Slot(jax.random.key_impl(leaf)) if is_key(leaf) else _ARRAY)
+                output_leaves.append(
+                    _ArrayLeaf(jax.random.key_impl(leaf)) if is_key(leaf) else _ARRAY
+                )
                 results.append(jax.random.key_data(leaf) if is_key(leaf) else leaf)
             else:
-                slots.append(leaf)
+                output_leaves.append(leaf)
         # The results' structure shows only in a trace, which comes before any run.
-        self.output = (tree, slots)
+        self.output = (tree, output_leaves)
         return tuple(results)
 
     def _evaluate(self, open_sizes: Sequence[Any]) -> Sequence[Any]:
@@ -172,7 +174,7 @@ def _call(name: str, framework: str, args: Any, kwargs: Any) -> Any:
             keys.append(_static_key(leaf))
             continue
         if is_key(leaf):
-            keys.append((_Slot(jax.random.key_impl(leaf)),))
+            keys.append((_ArrayLeaf(jax.random.key_impl(leaf)),))
             leaf = jax.random.key_data(leaf)
         else:
             keys.append(None)

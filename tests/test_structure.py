@@ -62,19 +62,9 @@ def test_one_function_chooses_the_path():
     assert readers == [("interop._dispatch", "choose_path")]
 
 
-def test_kernels_import_nothing_from_interop():
-    # Whatever builds JAX operations from lax is a kernel's module.
-    kernels = {
-        n
-        for n, p in FILES.items()
-        if n.startswith("xops") and re.search(r"import .*\blax\b", p.read_text())
-    }
-    assert {"xops._durations.kernels", "xops._sampling.sample", "xops._slicing.kernels"} <= kernels
-    for name in kernels:
-        assert {m for m in IMPORTS[name] if m in FILES} <= kernels | {
-            "xops._u64",
-            "xops._sampling.random",
-        }, name
+def test_only_the_bucketing_module_takes_views_of_a_tensor_apart():
+    users = [n for n, p in FILES.items() if re.search(r"\.(last|last_start)\b", p.read_text())]
+    assert users == ["xops._buckets"]
 
 
 def test_interop_knows_no_op_and_each_framework_has_one_adapter():

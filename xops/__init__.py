@@ -21,7 +21,8 @@ from xops._sampling.api import categorical, filter_logits
 from xops._sampling.decode import adjust_logits, next_token
 from xops._sampling.draft import verify_draft
 from xops._slicing.as_strided import as_strided
-from xops._slicing.slices import select, strided_slice
+from xops._slicing.select import select
+from xops._slicing.strided_slice import strided_slice
 
 if _typing.TYPE_CHECKING:
     from xops import nn, testing

@@ -182,7 +182,7 @@ def _spelt(index: tuple[int, ...]) -> str:
     return ", ".join(map(str, (index[0] + first_row.get(), *index[1:])))
 
 
-def place(name: str, index: tuple[int, ...]) -> str:
+def entry(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{_spelt(index)}]" if index else name
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,20 @@ def is_narrow_float(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
 
 
+def fill_value(dtype: np.dtype) -> int | float:
+    """What JAX's `mode="fill"` gives."""
+    if dtype.kind in "iu":
+        return jnp.iinfo(dtype).min if dtype.kind == "i" else jnp.iinfo(dtype).max
+    return True if dtype == bool else np.nan
+
+
 def widened(x: Array) -> Array:
     """`x` in a type that is fit to add up in."""
     return x.astype(jnp.float32) if is_narrow_float(x.dtype) else x
 
 
 def put(table: Array, rows: Int[Array, "*shape"], values: Any, real: Array) -> Array:
-    """`table` with `values` in those of `rows` that are `real`, which must be distinct."""
+    """`table[rows] = values` wherever `real` is true. Those rows must be distinct."""
     # With every index distinct, even those that are dropped, a GPU needs no atomics.
     outside = len(table) + jnp.arange(rows.size, dtype=rows.dtype).reshape(rows.shape)
     return table.at[jnp.where(real, rows, outside)].set(values, mode="drop", unique_indices=True)
@@ -46,7 +53,20 @@ def over_batch(fn: Callable[..., Any], axes: int) -> Callable[..., Any]:
 
 
 def take(x: Array, index: Array, axis: int = 0) -> Array:
+    """Out-of-range indices are clamped, so the caller must mask their results."""
+    if x.shape[axis] == 0:
+        return jnp.zeros_like(x, shape=(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
     return jnp.take(x, index, axis, mode="clip")
+
+
+def where_rows(keep: Array, rows: Array, other: Array | int = 0) -> Array:
+    """`jnp.where` for a mask over the leading axes, with every bit of `rows` kept."""
+    keep = jnp.expand_dims(keep, range(keep.ndim, rows.ndim))
+    return exactly(_where, (rows, jnp.asarray(other).astype(rows.dtype)), keep)
+
+
+def _where(x: Array, other: Array, keep: Array) -> Array:
+    return jnp.where(keep, x, other)
 
 
 def take_often(x: Shaped[Array, " n"], index: Int[Array, "*shape"]) -> Shaped[Array, "*shape"]:
@@ -105,54 +125,3 @@ def is_sharded(x: Any) -> bool:
     """Whether the compiler will split a traced array over devices. Not so inside `shard_map`."""
     mesh = jax.typeof(x).sharding.mesh
     return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
-
-
-class Rows(NamedTuple):
-    """A table of `count` rows as two windows of one size: its first rows, and its last."""
-
-    first: Shaped[Array, "window width"]
-    last: Shaped[Array, "window width"]
-    count: Int[Array, ""] | int  # type: ignore[assignment]
-
-    def take(self, rows: Int[Array, "*shape"]) -> Shaped[Array, "*shape width"]:
-        """A row outside the table gives any other."""
-        window = len(self.first)
-        late = take(self.last, rows - (self.count - window))
-        return jnp.where(rows[..., None] < window, take(self.first, rows), late)
-
-    def split(self, parts: int) -> "Rows":
-        """The same table with each row cut into `parts` rows."""
-        first, last = (x.reshape(len(x) * parts, -1) for x in (self.first, self.last))
-        return Rows(first, last, self.count * parts)
-
-
-def vector(first: Array, last: Array | None, count: Array, size: int) -> Shaped[Array, " size"]:
-    """Elements that the host has padded, or that come as two windows, with anything after them."""
-    if last is None:
-        return first
-    return Rows(first, last, count).take(lax.iota(jnp.int32, size))[:, 0]
-
-
-def unpadded_rows(sizes: Sequence[Array], shape: Sequence[int]) -> Int[Array, "*shape"]:
-    """For each place in a padded `shape`, its row-major place among the true `sizes`, or -1."""
-    rows, inside = jnp.int32(0), jnp.bool_(True)
-    for axis, size in enumerate(sizes):
-        index = lax.broadcasted_iota(jnp.int32, shape, axis)
-        rows, inside = rows * size + index, inside & (index < size)
-    return jnp.where(inside, rows, -1)
-
-
-def pad(table: Rows, sizes: Sequence[Array], shape: Sequence[int]) -> Array:
-    """A table whose rows run over axes of `sizes`, with zeros added up to `shape`."""
-    rows = unpadded_rows(sizes, shape[: len(sizes)])
-    zero = jnp.zeros((), table.first.dtype)
-    return jnp.where(rows[..., None] < 0, zero, table.take(rows)).reshape(shape)
-
-
-def unpad(x: Array, sizes: Sequence[Array], count: int) -> Shaped[Array, "count width"]:
-    """The part of `x` within `sizes` on its leading axes, as the first rows of a table."""
-    rest, source, stride = lax.iota(jnp.int32, count), jnp.int32(0), 1
-    for size, bucket in reversed(list(zip(sizes, x.shape))):  # noqa: B905
-        source += lax.rem(rest, size) * stride
-        rest, stride = lax.div(rest, size), stride * bucket
-    return take(x.reshape(stride, -1), source)

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Spec, migrates, publish
+from interop._extend import Call, Kernel, Op, Route, Spec, migrates, publish
 from xops._checks import rank_of
-from xops._durations import kernels
 from xops._durations.pool import POOL
 
 _FILTERS = "temperature top_k top_p min_p"
@@ -42,8 +41,8 @@ _ROW_RANKS = dict.fromkeys(f"seed step {_FILTERS} {_PENALTIES}".split(), 0)
 _ROW_RANKS |= dict.fromkeys(("key", "bias", "bias_ids", "bias_values", "bitmask"), 1)
 
 
-def _narrow_sums(frames: Any, *rest: Any) -> tuple[Any, Any]:
-    (sums,) = kernels.pool(frames, *rest)
+def _narrow_sums(frames: Any, ignore: Any, durations: Any, pool: Kernel, *static: Any) -> Any:
+    (sums,) = pool(frames, ignore, durations, *static)
     return sums.astype(frames.dtype), (sums.astype(frames.dtype) != sums).any()
 
 
@@ -52,14 +51,17 @@ def _refuse_wrapped(has_wrapped: np.ndarray) -> None:
         raise ValueError("A sum does not fit the dtype of frames. Export the program again.")
 
 
+def _plan_narrow_sums(args: Any, route: Route) -> Call:
+    call = POOL.traced(args)
+    return Call(_narrow_sums, call.arrays, (call.kernel, *call.static), check=_refuse_wrapped)
+
+
 # The rest of a stored graph relies on sums that have the dtype of their frames.
 _POOL_NARROW = publish(
     Op(
         "pool_narrow",
         POOL.arguments,
-        lambda args: POOL.plan(args)._replace(
-            kernel=_narrow_sums, deterministic=None, check=_refuse_wrapped
-        ),
+        _plan_narrow_sums,
         lambda args: [Spec(POOL.abstract_eval(args)[0].shape, args.frames.dtype)],
     )
 )

@@ -1,5 +1,6 @@
-"""Unsigned 64-bit arithmetic on pairs of 32-bit words: a caller's trace may have no other."""
+"""Unsigned 64-bit arithmetic on pairs of uint32, since a caller's trace may have no uint64."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -42,12 +43,19 @@ def running_sum(x: U64) -> U64:
     return U64(jnp.cumsum(x.high + (low < x.low).astype(jnp.uint32), -1, jnp.uint32), low)
 
 
+def rounded_running_sum(x: Array, rounding: Callable[[Array], Array]) -> Array:
+    """`rounding` of the exact running sum's nearest float32, as uint32, on any device."""
+    whole, fraction = running_sum(from_float(x))
+    base, rest = whole.astype(jnp.float32), fraction.astype(jnp.float32) / WORD
+    return whole + (rounding(base + rest) - base).astype(jnp.uint32)
+
+
 def less(a: U64, b: U64) -> Array:
     return (a.high < b.high) | ((a.high == b.high) & (a.low < b.low))
 
 
 def product(a: Array, b: Array) -> U64:
-    """The full product of two words."""
+    """The full product of two uint32."""
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a1 * b0 + ((a0 * b0) >> 16)
     other = a0 * b1 + (middle & 0xFFFF)

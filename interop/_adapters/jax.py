@@ -13,10 +13,11 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from interop import _dlpack, _private_jax, _runtime
+from interop._adapters._jax_gradients import try_eagerly
 from interop._dispatch import run
+from interop._jax_devices import gpu_named, name_of
 from interop._memory import EXTENDED, row_major_refusal, row_major_strides
 from interop._op import Buffer, Op, Spec
-from interop._places import gpu_named, name_of
 
 NAME = "jax"
 MUTABLE = HAS_VIEWS = False
@@ -36,7 +37,7 @@ def spec(x: jax.Array) -> Spec:
 
 def device(x: jax.Array) -> str:
     _refuse_tracer(x)
-    return ",".join(sorted({name_of(place) for place in x.sharding.device_set}))
+    return ",".join(sorted({name_of(jax_device) for jax_device in x.sharding.device_set}))
 
 
 def is_symbolic(x: object) -> bool:
@@ -59,7 +60,9 @@ def is_deterministic() -> bool:
 
 
 def apply(op: Op, values: Sequence[Any]) -> Sequence[jax.Array]:
-    return run(_SELF, op, values)
+    # Without a `vjp` of its own, an op's gradient has a program for each shape in any case.
+    results = None if op.vjp is None else try_eagerly(apply, op, values)
+    return run(_SELF, op, values) if results is None else results
 
 
 def buffer(x: jax.Array) -> Buffer:
@@ -128,8 +131,8 @@ def layout(x: jax.Array) -> tuple[int, Sequence[int]]:
 def convert(x: jax.Array, to: str, dtype: np.dtype, copy: bool) -> jax.Array:
     with jax.core.eval_context(), jax.enable_x64(True):
         if to != device(x):
-            place = jax.local_devices(backend="cpu")[0] if to == "cpu" else gpu_named(to)
-            x = jax.device_put(x, place)
+            jax_device = jax.local_devices(backend="cpu")[0] if to == "cpu" else gpu_named(to)
+            x = jax.device_put(x, jax_device)
         if x.dtype != dtype:
             return x.astype(dtype)
         # The original may be shared with a framework that overwrites it next.
@@ -143,7 +146,9 @@ def describe(value: object) -> str | None:
 def gpu_count() -> int:
     _runtime.start()
     try:
-        return 1 + max(place.local_hardware_id for place in jax.local_devices(backend="cuda"))
+        return 1 + max(
+            jax_device.local_hardware_id for jax_device in jax.local_devices(backend="cuda")
+        )
     except RuntimeError:
         return 0
 

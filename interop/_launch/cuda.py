@@ -1,11 +1,12 @@
 """Loads an executable's kernels and launches them on a caller's stream, through NVIDIA's driver."""
 
+import collections
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
@@ -21,6 +22,8 @@ _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 _MOST_UNUSED = 128
+# A program of this many launches keeps a graph for each of its last few sets of addresses.
+_GRAPH_SIZES, _MOST_GRAPHS = range(128, 4096), 4
 _STAGING_BYTES = 1 << 20
 _STORE_BYTES = 2048
 # A graph would read a copy's source again at each replay, but it keeps a kernel's parameters.
@@ -49,6 +52,13 @@ STORE_PTX = b"""
 
 _Prepared = tuple[Step, Any, int]
 """A step, what the driver needs for it, and where its addresses start in a program's table."""
+
+
+class _Resources(NamedTuple):
+    """What a program holds in the driver."""
+
+    modules: list[driver.CUmodule]
+    graphs: dict[tuple[int, ...], driver.CUgraphExec]
 
 
 class DriverError(RuntimeError):
@@ -89,7 +99,7 @@ class Gpu:
         self._store_parameter = _Parameters(1, 1 + _STORE_BYTES // 8)
         self._idle_staging: list[int] = []
         self._lock = threading.RLock()
-        self._modules: list[tuple[weakref.ref[Kernels], list[Any]]] = []
+        self._loaded: list[tuple[weakref.ref[Kernels], _Resources]] = []
         self.captured: set[Kernels] = set()
         """The programs in callers' CUDA graphs. Nothing tells us when a graph is destroyed."""
 
@@ -101,28 +111,30 @@ class Gpu:
 
     def load(self, executable: Executable) -> "Kernels":
         # Unloading waits for the whole GPU, which spoils another thread's capture. So it is rare.
-        if sum(owner() is None for owner, _ in self._modules) >= _MOST_UNUSED:
+        if sum(owner() is None for owner, _ in self._loaded) >= _MOST_UNUSED:
             self.unload_unused()
         kept = (kernels for kernels in list(self.captured) if kernels.executable == executable)
         return next(kept, None) or Kernels(self, executable)
 
-    def modules_of(self, owner: "Kernels") -> list[Any]:
-        """A list for the modules of `owner`, which are unloaded some time after it is gone."""
-        modules: list[Any] = []
+    def resources_of(self, owner: "Kernels") -> _Resources:
+        """For `owner` to fill. They are released some time after it is gone."""
+        resources = _Resources([], {})
         with self._lock:
-            self._modules.append((weakref.ref(owner), modules))
-        return modules
+            self._loaded.append((weakref.ref(owner), resources))
+        return resources
 
     def unload_unused(self) -> None:
         with self._lock, self:
-            unused = [modules for owner, modules in self._modules if owner() is None]
-            if any(unused):
+            unused = [resources for owner, resources in self._loaded if owner() is None]
+            if any(map(any, unused)):
                 # Their last launches may still be queued, on any stream.
                 _checked(driver.cuCtxSynchronize())
-            for modules in unused:
+            for modules, graphs in unused:
+                while graphs:
+                    _checked(driver.cuGraphExecDestroy(graphs.popitem()[1]))
                 while modules:
                     _checked(driver.cuModuleUnload(modules.pop()))
-            self._modules = [entry for entry in self._modules if entry[0]() or entry[1]]
+            self._loaded = [entry for entry in self._loaded if entry[0]() or any(entry[1])]
 
     @contextlib.contextmanager
     def allocation(self, size: int) -> Iterator[int]:
@@ -134,7 +146,9 @@ class Gpu:
             finally:
                 _checked(driver.cuMemFree(address))
 
-    def upload(self, stream: Any, address: int, data: bytes, is_capturing: bool) -> None:
+    def upload(
+        self, stream: driver.CUstream, address: int, data: bytes, is_capturing: bool
+    ) -> None:
         """Queues a copy of `data`, in whole 32-bit words. The context must be current."""
         if len(data) > _STORE_BYTES and not is_capturing:
             # The driver has read memory that is not pinned by the time that this returns.
@@ -175,8 +189,8 @@ class Kernels:
 
     def __init__(self, gpu: Gpu, executable: Executable) -> None:
         self.gpu, self.executable = gpu, executable
-        self._modules = gpu.modules_of(self)
-        self._functions: dict[tuple[bytes, str, int], Any] = {}
+        self._modules, self._graphs = gpu.resources_of(self)
+        self._functions: dict[tuple[bytes, str, int], driver.CUfunction] = {}
         self.scratch_bytes = 0
         # The addresses that all steps take form one table. Each is a base that a launch is given,
         # plus an offset.
@@ -187,6 +201,12 @@ class Kernels:
             self._steps = self._prepare(executable.steps)
         self._base_of, self._offsets = np.array(self._table, np.int64).reshape(-1, 2).T.copy()
         self._parameters = _Parameters(len(self._table))
+        counted = list(executable.walk())
+        self._is_long = sum(times for _, times in counted) in _GRAPH_SIZES and all(
+            type(step) in (Kernel, Copy) for step, _ in counted
+        )
+        self._recent: collections.deque[tuple[int, ...]] = collections.deque(maxlen=_MOST_GRAPHS)
+        self._lock = threading.Lock()
 
     def _prepare(self, steps: Sequence[Step]) -> list[_Prepared]:
         prepared = []
@@ -194,7 +214,7 @@ class Kernels:
             first = len(self._table)
             for part in slices_of(step):
                 if part.allocation not in self._bases:
-                    self._bases[part.allocation] = self._place(part.allocation)
+                    self._bases[part.allocation] = self._locate(part.allocation)
                 base, offset = self._bases[part.allocation]
                 self._table.append((base, offset + part.offset))
             details: Any = None
@@ -205,7 +225,7 @@ class Kernels:
             prepared.append((step, details, first))
         return prepared
 
-    def _place(self, index: int) -> tuple[int, int]:
+    def _locate(self, index: int) -> tuple[int, int]:
         """An allocation's base and offset. The bases are the arguments, results, scratch and 0."""
         kind, size, position = self.executable.allocations[index]
         scratch = self._arguments + self._results
@@ -217,12 +237,12 @@ class Kernels:
             return scratch + 1, self._constant(position)
         return position + (self._arguments if kind == "result" else 0), 0
 
-    def _load(self, cubin: bytes) -> Any:
+    def _load(self, cubin: bytes) -> driver.CUmodule:
         self._modules.append(_checked(driver.cuModuleLoadData(cubin)))
         return self._modules[-1]
 
     @functools.cached_property
-    def _constants_module(self) -> Any:
+    def _constants_module(self) -> driver.CUmodule:
         return self._load(self.executable.constants_cubin)
 
     def _constant(self, position: int) -> int:
@@ -234,7 +254,7 @@ class Kernels:
             _checked(driver.cuStreamSynchronize(DEFAULT_STREAM))
         return address
 
-    def _function(self, kernel: Kernel) -> Any:
+    def _function(self, kernel: Kernel) -> driver.CUfunction:
         key = (kernel.cubin, kernel.name, kernel.shared_bytes)
         if key not in self._functions:
             module = self._load(kernel.cubin)
@@ -257,9 +277,12 @@ class Kernels:
             if is_capturing:
                 self.gpu.captured.add(self)
             self.gpu.upload(stream, target, host_values, is_capturing)
-            self._queue(self._steps, stream, is_capturing)
+            if is_capturing or not (self._is_long and self._replay(tuple(bases), stream)):
+                self._queue(self._steps, stream, is_capturing)
 
-    def _queue(self, steps: Sequence[_Prepared], stream: Any, is_capturing: bool) -> None:
+    def _queue(
+        self, steps: Sequence[_Prepared], stream: driver.CUstream, is_capturing: bool
+    ) -> None:
         addresses, pointers = self._parameters.values, self._parameters.pointers
         for step, details, first in steps:
             if type(step) is Kernel:
@@ -277,20 +300,49 @@ class Kernels:
                 for _ in range(step.trips):
                     self._queue(details, stream, is_capturing)
 
-    def _repeat_as_graph(self, body: Sequence[_Prepared], trips: int, stream: Any) -> None:
+    def _repeat_as_graph(
+        self, body: Sequence[_Prepared], trips: int, stream: driver.CUstream
+    ) -> None:
         """One launch for each trip. The driver frees a destroyed graph after its last launch."""
-        with contextlib.ExitStack() as cleanup:
-            graph = _checked(driver.cuGraphCreate(0))
-            cleanup.callback(lambda: _checked(driver.cuGraphDestroy(graph)))
-            before: list[Any] = []
-            for step in body:
-                before = [self._add_node(graph, before, *step)]
-            ready = _checked(driver.cuGraphInstantiate(graph, 0))
-            cleanup.callback(lambda: _checked(driver.cuGraphExecDestroy(ready)))
+        graph = self._instantiate(body)
+        try:
             for _ in range(trips):
-                _checked(driver.cuGraphLaunch(ready, stream))
+                _checked(driver.cuGraphLaunch(graph, stream))
+        finally:
+            _checked(driver.cuGraphExecDestroy(graph))
 
-    def _add_node(self, graph: Any, before: list[Any], step: Step, details: Any, first: int) -> Any:
+    def _replay(self, bases: tuple[int, ...], stream: driver.CUstream) -> bool:
+        """Queues the whole program as one graph, if it has had these addresses before."""
+        with self._lock:
+            if bases not in self._graphs:
+                if bases not in self._recent:
+                    self._recent.append(bases)
+                    return False
+                if len(self._graphs) == _MOST_GRAPHS:
+                    _checked(driver.cuGraphExecDestroy(self._graphs.pop(next(iter(self._graphs)))))
+                self._recent.remove(bases)
+                self._graphs[bases] = self._instantiate(list(_unrolled(self._steps)))
+            _checked(driver.cuGraphLaunch(self._graphs[bases], stream))
+            return True
+
+    def _instantiate(self, steps: Sequence[_Prepared]) -> driver.CUgraphExec:
+        graph = _checked(driver.cuGraphCreate(0))
+        try:
+            before: list[driver.CUgraphNode] = []
+            for step in steps:
+                before = [self._add_node(graph, before, *step)]
+            return _checked(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            _checked(driver.cuGraphDestroy(graph))
+
+    def _add_node(
+        self,
+        graph: driver.CUgraph,
+        before: list[driver.CUgraphNode],
+        step: Step,
+        details: Any,
+        first: int,
+    ) -> driver.CUgraphNode:
         if isinstance(step, Copy):
             copy = driver.CUDA_MEMCPY3D()
             copy.dstMemoryType = copy.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
@@ -303,6 +355,15 @@ class Kernels:
         node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = details[4:]
         node.kernelParams = self._parameters.pointers + 8 * first
         return _checked(driver.cuGraphAddKernelNode(graph, before, len(before), node))
+
+
+def _unrolled(steps: Sequence[_Prepared]) -> Iterator[_Prepared]:
+    for step, details, first in steps:
+        if isinstance(step, Loop):
+            for _ in range(step.trips):
+                yield from _unrolled(details)
+        else:
+            yield step, details, first
 
 
 def _repays_a_graph(loop: Loop) -> bool:

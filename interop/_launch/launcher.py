@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -35,21 +35,21 @@ _BYTE = np.dtype(np.uint8)
 
 
 def _is_wanted() -> bool:
-    given = os.environ.get("XOPS_LAUNCH", "")
-    if given.strip().lower() not in ("", "auto", "xla"):
-        raise ValueError(f"XOPS_LAUNCH is {given!r}; expected 'xla' or 'auto'. Or unset it.")
-    return given.strip().lower() != "xla"
+    setting = os.environ.get("XOPS_LAUNCH", "")
+    if setting.strip().lower() not in ("", "auto", "xla"):
+        raise ValueError(f"XOPS_LAUNCH is {setting!r}; expected 'xla' or 'auto'. Or unset it.")
+    return setting.strip().lower() != "xla"
 
 
 is_wanted = _is_wanted()
 
-_gpus: dict[Any, "Gpu | None"] = {}
+_gpus: dict[jax.Device, "Gpu | None"] = {}
 _lock = threading.Lock()
 
 
-def read(program: Program, compiled: Any) -> executable.Executable:
+def read(program: Program, compiled: jax.stages.Compiled) -> executable.Executable:
     """What `compiled`, a build of `program`, would launch. Raises if only XLA can run it."""
-    found = executable.read(compiled.runtime_executable().serialize())
+    found = executable.read(compiled.runtime_executable().serialize())  # type: ignore[union-attr]
     refusal = found.refusal()
     if refusal:
         raise executable.UnreadableError(refusal)
@@ -60,7 +60,7 @@ def read(program: Program, compiled: Any) -> executable.Executable:
     return found
 
 
-def load(program: Program, device: Any) -> "Kernels | str":
+def load(program: Program, device: jax.Device) -> "Kernels | str":
     """The kernels of a program that is compiled for `device`, or why XLA must run it."""
     gpu = trusted_gpu(device)
     if gpu is None:
@@ -74,7 +74,7 @@ def load(program: Program, device: Any) -> "Kernels | str":
         return str(error)
 
 
-def trusted_gpu(device: Any) -> "Gpu | None":
+def trusted_gpu(device: jax.Device) -> "Gpu | None":
     """The driver's side of a JAX device, if a trial there gave the results of XLA's runtime."""
     if device not in _gpus:
         with _lock:
@@ -107,7 +107,7 @@ def trial(numbers: jax.Array, indices: jax.Array) -> tuple[jax.Array, ...]:
     return mixed, indices, mixed.sum()
 
 
-def _tried(device: Any) -> "Gpu":
+def _tried(device: jax.Device) -> "Gpu":
     from interop._launch import cuda
 
     inputs = [np.arange(1000, 1064, dtype=np.int32), np.arange(64, dtype=np.int32) * 5 % 64]

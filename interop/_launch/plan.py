@@ -11,7 +11,6 @@ from jax import lax
 
 from interop._memory import ALIGNMENT, round_up
 from interop._op import Buffer, Shape
-from interop._windows import row_major_copy
 
 HOST = -1
 """The source of an operand that lies in a plan's host values."""
@@ -74,10 +73,10 @@ def lay_out(
             add_host_array(np.empty(shape, dtype))
         elif type(array) is Buffer:
             if array.strides is not None or array.address % dtype.itemsize:
-                array = row_major_copy(array)
+                array = array.row_major_copy()
             lead = array.address % alignment
             if not lead and array.step % alignment:
-                # At other sizes this view is not aligned. Treating it alike saves a program.
+                # Aligned only by chance, this view shares the program of those that are not.
                 lead = alignment
             if lead:
                 # XLA takes only aligned memory, so it gets the cache lines around the array.
@@ -108,7 +107,7 @@ def _source_of(view: Buffer, buffers: list[Buffer]) -> int:
 
 def restore(signature: Signature, operands: Sequence[Any]) -> list[Any]:
     """Undoes `lay_out`, inside the program."""
-    given, taken = iter(operands), 0
+    remaining, taken = iter(operands), 0
 
     def unpack(shape: Sequence[int], dtype: np.dtype) -> jax.Array:
         nonlocal taken
@@ -118,19 +117,19 @@ def restore(signature: Signature, operands: Sequence[Any]) -> list[Any]:
 
     def array(shape: Sequence[int], dtype: np.dtype, storage: int) -> jax.Array:
         if storage <= 0:
-            return unpack(shape, dtype) if storage else next(given)
+            return unpack(shape, dtype) if storage else next(remaining)
         lead = unpack((), np.dtype(np.uint32))
-        return lax.dynamic_slice(next(given), (lead,), (math.prod(shape),)).reshape(shape)
+        return lax.dynamic_slice(next(remaining), (lead,), (math.prod(shape),)).reshape(shape)
 
     return [entry and array(*entry) for entry in signature]
 
 
 def operand_specs(signature: Signature) -> list[jax.ShapeDtypeStruct]:
-    specs, words = [], 0
+    specs, packed_length = [], 0
     for shape, dtype, storage in filter(None, signature):
         if storage == _PACKED:
-            words += math.prod(shape) * dtype.itemsize // 4
+            packed_length += math.prod(shape) * dtype.itemsize // 4
         else:
             specs.append(jax.ShapeDtypeStruct((storage,) if storage else shape, dtype))
-            words += storage > 0
-    return specs + [jax.ShapeDtypeStruct((words,), np.uint32)] * bool(words)
+            packed_length += storage > 0
+    return specs + [jax.ShapeDtypeStruct((packed_length,), np.uint32)] * bool(packed_length)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from interop._compile import Options, Program
+from interop._jax_devices import Target
 from interop._launch import launcher
 from interop._launch.plan import Signature, operand_specs, restore
 from interop._memory import KNOWN, unsupported_dtype
 from interop._op import Kernel
-from interop._places import Place
 
 if TYPE_CHECKING:
     from interop._launch.cuda import Kernels
@@ -26,7 +26,7 @@ CUDA_GRAPH = {
 class Mode(NamedTuple):
     """What a program depends on, apart from the op and its arguments."""
 
-    place: Place
+    target: Target
     deterministic: bool
     for_launcher: bool
     narrows_indices: bool
@@ -68,9 +68,9 @@ class DeviceProgram(Program):
             self.options |= CUDA_GRAPH
         if mode.for_launcher:
             self.options |= launcher.OPTIONS
-        self.compile(mode.place.device, self.options)
+        self.compile(mode.target.device, self.options)
         if mode.for_launcher:
-            loaded = launcher.load(self, mode.place.device)
+            loaded = launcher.load(self, mode.target.device)
             if isinstance(loaded, str):
                 self.refusal = loaded
             else:

@@ -13,7 +13,7 @@ from harness.native import BFLOAT16, tensor
 from support import assert_close, assert_same, run_code
 
 import xops
-from interop import _device
+from interop import _device, _programs
 from interop._launch import launcher
 from xops import interop, reference
 
@@ -73,6 +73,18 @@ def test_a_counted_loop_called_and_captured(torch, runs, trips):
     given.add_(1), graph.replay()
     assert_same(captured, walk(x + 1))
     assert runs == {"launcher": 2}
+
+
+def test_a_long_program_is_replayed_as_a_graph_with_each_calls_own_values(torch):
+    def walk(x, step):
+        return jax.lax.fori_loop(0, 100, lambda i, x: x[::-1] * 3 + step, x)
+
+    wrapped, x = interop.wrap(walk), np.arange(99, dtype="i4")
+    tensors = [tensor("torch", x + i, "gpu") for i in range(6)]
+    for step, i in enumerate([i for i in (*range(6), 0) for _ in range(4)]):
+        assert_same(wrapped(tensors[i], np.int32(step)), walk(x + i, np.int32(step)))
+    (kernels,) = [p.kernels for p in _programs.held()[-1:]]
+    assert len(kernels._graphs) == 4
 
 
 def test_a_branch_and_another_frameworks_tensor_go_to_xla(torch, runs):
@@ -170,14 +182,14 @@ def test_modules_are_unloaded_only_after_their_last_launch(torch):
     x = tensor("torch", X, "gpu")
     gpu = launcher.trusted_gpu(jax.devices()[0])
     xops.clear_cache()
-    before = len(gpu._modules)
+    before = len(gpu._loaded)
     xops.select(x, 1, 2)
     torch.cuda._sleep(A_WHILE // 10)
     picked = xops.select(x, 1, 2)
-    assert len(gpu._modules) == before + 1
+    assert len(gpu._loaded) == before + 1
     xops.clear_cache()
     gc.collect()
-    assert len(gpu._modules) == before
+    assert len(gpu._loaded) == before
     assert torch.cuda.current_stream().query()
     assert_same(picked, X[:, 2])
 
@@ -216,7 +228,7 @@ def test_no_kernel_leaves_a_tensor_at_odd_sizes_and_offsets(torch):
 def test_a_launcher_that_fails_its_trial_says_so_once_and_xla_takes_over(torch, fault, words):
     code = f"""
         import sys, warnings, torch, xops
-        from interop import _device
+        from interop import _device, _programs
         from interop._launch import cuda, executable
         {fault}
         warnings.simplefilter("always")
@@ -231,7 +243,7 @@ def test_a_launcher_that_fails_its_trial_says_so_once_and_xla_takes_over(torch, 
 def test_the_environment_chooses_xlas_runtime_in_silence(torch):
     code = """
         import sys, warnings, torch, xops
-        from interop import _device
+        from interop import _device, _programs
         warnings.simplefilter("error", RuntimeWarning)
         assert xops.select(torch.arange(3.0).cuda(), 0, 2) == 2
         assert _device.runs == {"XLA": 1} and "interop._launch.cuda" not in sys.modules

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import xops
 import xops.torch
 from interop._adapters.torch import _recipe
-from xops._slicing.slices import SELECT
+from xops._slicing.select import SELECT
 
 operator = torch.ops.xops.call.default
 

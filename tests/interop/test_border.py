@@ -175,7 +175,7 @@ def test_without_the_private_call_a_jax_result_stays_on_its_device(monkeypatch):
 def test_cuda_memory_with_a_cpu_only_jax_names_the_extra():
     if native.reaches("jax", "gpu"):
         pytest.skip("this JAX has CUDA")
-    from interop._places import gpu_named
+    from interop._jax_devices import gpu_named
 
     with pytest.raises(ValueError, match=r"\[cuda12\].*\[cuda13\]"):
         gpu_named("cuda:0")

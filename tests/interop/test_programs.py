@@ -32,7 +32,7 @@ def unfused(x):
 
 
 def op_of(kernel, branches=False):
-    def plan(arrays):
+    def plan(arrays, route):
         return Call(kernel, arrays, tuning=Tuning(branches=branches))
 
     return Op("test", lambda *arrays: arrays, plan, list)

@@ -19,19 +19,14 @@ from support import (
 )
 
 import xops
-from interop import _op
+from interop._adapters import numpy as numpy_adapter
 from interop._launch.program import DeviceProgram
 from interop._memory import aligned_empty
+from interop._op import Route
 from xops import _buckets, reference
-from xops._durations import bucket_kernels, gaussian
+from xops._durations.expand import EXPAND, ExpandArgs
 
 CPU_BRANCHES = DeviceProgram.__init__
-
-
-@pytest.fixture
-def no_shortcuts(monkeypatch):
-    for op in _op._PUBLISHED.values():
-        monkeypatch.setitem(vars(op), "cpu", None)
 
 
 def ragged(count, channels=64):
@@ -63,23 +58,55 @@ def pooling(name, x, d):
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.parametrize(
-    ("job", "most"), [(there_and_back, 60), (channels_first, 40), (pooling, 40)]
-)
-def test_300_ragged_batches_on_the_device_path(device_path, job, most):
+@pytest.mark.parametrize("job", [there_and_back, channels_first, pooling])
+def test_ragged_batches_on_the_device_path(device_path, job):
+    for x, d in ragged(4):
+        job("torch", x, d)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("route", [Route.HOST, Route.DEVICE], ids=str)
+def test_300_ragged_batches_share_programs(route, axis):
+    """Counts the programs that the plans name, since to compile them all takes a minute."""
+    forward, backward, memory = set(), set(), aligned_empty((1 << 22,), np.dtype("f4"))
+
+    def data(length, like):
+        shape = (len(like), length, 64) if axis == 1 else (len(like), 64, length)
+        array = memory[: np.prod(shape)].reshape(shape)
+        return array if route is Route.HOST else numpy_adapter.buffer(array)
+
+    def key(call):
+        return (call.kernel, call.static, *[a is not None and a.shape for a in call.arrays])
+
+    for _, d in ragged(300, 1):
+        args = ExpandArgs(data(d.shape[1], d), d, None, axis, 0, False, True)
+        forward.add(key(EXPAND.plan(args, route)))
+        backward.add(key(EXPAND.vjp(args, ["encodings"], [data(int(d.sum(1).max()), d)], route)))
+    assert len(forward) <= 24 and len(backward) <= 24, (len(forward), len(backward))
+
+
+def test_eager_jax_gradients_of_ragged_batches_share_programs(path):
+    x, rng = tensor("jax", np.ones((8, 40, 16), "f4")), np.random.default_rng(0)
+    batches = [np.minimum(rng.integers(4, 9, (8, 40)), 8).astype("i4") for _ in range(10)]
+    for i, d in enumerate(batches):
+        d[0] = 7
+        d[0, :i] = 8
+    cotangents = [tensor("jax", np.ones((8, d.sum(1).max(), 16), "f4")) for d in batches]
+    assert len({c.shape for c in cotangents}) == 10
     xops.clear_cache()
     with compiles() as seen:
-        for x, d in ragged(300):
-            job("torch", x, d)
-    assert 0 < len(seen) <= most
+        for d, cotangent in zip(batches, cotangents, strict=True):
+            (got,) = jax.vjp(lambda x, d=d: xops.expand(x, d), x)[1](cotangent)
+            assert_close(got, np.ones(x.shape) * d[..., None], 0)
+    assert len(seen) == 2
 
 
 def with_gradient(fn):
     def job(name, x, d):
         given, durations = tensor(name, x), tensor(name, d)
         result = fn(given, durations)
-        # An eager gradient in JAX is a trace, whose shapes are the caller's.
-        if name not in ("numpy", "jax"):
+        if name != "numpy":
             native.pull_back(name, lambda x: fn(x, durations), [given], result)
 
     return job
@@ -105,7 +132,7 @@ FAMILY = {
 
 
 @pytest.mark.parametrize("op", FAMILY)
-def test_new_shapes_in_one_bucket_compile_nothing(frameworks, path, no_shortcuts, op):
+def test_new_shapes_in_one_bucket_compile_nothing(frameworks, path, op):
     def batch(tokens):
         d = np.full((7, tokens), 3, "i4")
         return np.ones((7, tokens, 16), "f4"), d
@@ -122,7 +149,7 @@ def test_new_shapes_in_one_bucket_compile_nothing(frameworks, path, no_shortcuts
 
 @settings(max_examples=10)
 @given(st.integers(0, 2**32))
-def test_random_batches_there_and_back_with_no_shortcut(frameworks, path, no_shortcuts, seed):
+def test_random_batches_there_and_back(frameworks, path, seed):
     rng = np.random.default_rng(seed)
     batch, tokens = tuple(rng.integers(1, 4, rng.integers(3))), int(rng.integers(1, 30))
     before, after = (tuple(rng.choice([1, 3, 16], rng.integers(2))) for _ in range(2))
@@ -138,20 +165,8 @@ def test_random_batches_there_and_back_with_no_shortcut(frameworks, path, no_sho
     assert_close(pooled, reference.pool_by_duration(frames, d, **options), 1e-6)
 
 
-def test_the_other_ops_with_no_shortcut(no_shortcuts, monkeypatch):
-    monkeypatch.setattr(gaussian, "LARGE", 0)
-    x, d = next(ragged(1, 3))
-    assert_same(xops.alignment(d), reference.alignment(d))
-    assert_close(xops.gaussian_expand(x, d), reference.gaussian_expand(x, d), 1e-3)
-    assert_same(xops.categorical(logits=x, temperature=0, seed=0), x.argmax(-1))
-    x[5, 7, 1] = np.nan
-    with pytest.raises(ValueError, match="Row 5, 7 of logits holds NaN"):
-        xops.categorical(logits=x, temperature=0, seed=0)
-
-
 @pytest.mark.parametrize(("batch", "axis"), [((), 0), ((5,), 1), ((2, 3), 2), ((5,), 2)])
-def test_a_large_gaussian_result_is_made_in_parts(frameworks, path, monkeypatch, batch, axis):
-    monkeypatch.setattr(gaussian, "LARGE", 0)
+def test_a_gaussian_result_is_cropped_from_its_bucket(frameworks, path, batch, axis):
     rng = np.random.default_rng(0)
     x, durations = rng.normal(size=(*batch, 9, 2, 3)), rng.random((*batch, 9)) * 8
     x = np.moveaxis(x, len(batch), axis)
@@ -185,12 +200,6 @@ def test_the_gradient_of_a_pad_value_beside_that_of_the_encodings(differentiable
     assert_close(got[1], (padded(reference, x * 0, 1) * cotangent).sum(), 0)
 
 
-@pytest.mark.parametrize("by", [1, 3, 7, 41, 1437, 65537, 2**20 - 3])
-def test_division_by_floats_is_exact_below_its_limit(by):
-    x = np.arange(bucket_kernels.MOST_DIVIDED, dtype="i4")
-    np.testing.assert_array_equal(jax.jit(bucket_kernels._divide)(x, np.int32(by)), divmod(x, by))
-
-
 @pytest.mark.host_only
 def test_no_large_bucket_is_an_eighth_over():
     for rows in np.geomspace(2**14, 2**28, 999).astype(int).tolist():
@@ -199,18 +208,19 @@ def test_no_large_bucket_is_an_eighth_over():
 
 @pytest.mark.host_only
 @pytest.mark.parametrize(
-    "op",
+    ("op", "most"),
     [
-        lambda x, d: xops.expand(x, d, max_len=513),
-        lambda x, d: xops.expand(x.mT, d, max_len=513, axis=-1),
-        lambda x, d: xops.alignment(d, max_len=2049),
-        lambda x, d: xops.gaussian_expand(x, d, max_len=513),
-        lambda x, d: xops.gaussian_expand(x.mT, d, max_len=513, axis=-1),
-        lambda x, d: xops.pool_by_duration(x, jax.numpy.ones((33, 513), "i4")),
+        (lambda x, d: xops.expand(x, d, max_len=513), 1.3),
+        (lambda x, d: xops.expand(x.mT, d, max_len=513, axis=-1), 1.3),
+        (lambda x, d: xops.alignment(d, max_len=2049), 1.3),
+        # Its padded result is cropped by a copy.
+        (lambda x, d: xops.gaussian_expand(x, d, max_len=513), 2.2),
+        (lambda x, d: xops.gaussian_expand(x.mT, d, max_len=513, axis=-1), 2.2),
+        (lambda x, d: xops.pool_by_duration(x, jax.numpy.ones((33, 513), "i4")), 1.3),
     ],
     ids=["expand", "(B, C, T)", "alignment", "gaussian", "gaussian (B, C, T)", "pool"],
 )
-def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
+def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op, most):
     def peak(compiled):
         memory = compiled.memory_analysis()
         return memory.output_size_in_bytes + memory.temp_size_in_bytes
@@ -222,4 +232,4 @@ def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op):
     monkeypatch.setattr(DeviceProgram, "__init__", CPU_BRANCHES)
     launched = spy_on_programs(monkeypatch)
     assert op(x, d).nbytes >= 16 << 20
-    assert peak(launched[0].executable) <= 1.3 * peak(jax.jit(op).lower(x, d).compile())
+    assert peak(launched[0].executable) <= most * peak(jax.jit(op).lower(x, d).compile())

@@ -32,7 +32,7 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     monkeypatch.setattr(_dispatch, "device_path_on_cpu", True)
 
     def gpu_side(*args, default, cpu):
-        taken.add(Path(sys._getframe(1).f_code.co_filename))
+        taken.add((Path(sys._getframe(1).f_code.co_filename), sys._getframe(1).f_lineno))
         return default(*args)
 
     xops.clear_cache()
@@ -41,6 +41,7 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     expected = reference.pool_by_duration(frames, DURATIONS)
     for pool in (xops.pool_by_duration, jax.jit(lambda *a: xops.pool_by_duration(*a))):
         assert_close(pool(frames, DURATIONS), expected)
+    assert_close(xops.pool_by_duration(frames.mT, DURATIONS, axis=-1), expected.mT)
     scores = RNG.integers(-3, 3, (2, 70, 9)).astype("f4")
     assert_same(xops.monotonic_durations(scores), reference.monotonic_durations(scores))
     logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
@@ -57,7 +58,7 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
         for p in ROOT.glob("xops/**/*.py")
         for _ in re.findall(r"\.platform_dependent", p.read_text())
     ]
-    assert sorted(taken) == sorted(branches)
+    assert sorted(path for path, _ in taken) == sorted(branches)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,9 @@ import xops
 from interop._adapters import numpy as numpy_adapter
 from interop._launch.program import DeviceProgram
 from interop._memory import aligned_copy
+from interop._op import Route
 from xops import reference
-from xops._durations import search, search_cpu
+from xops._durations import search
 
 CPU_BRANCHES = DeviceProgram.__init__
 RNG = np.random.default_rng(0)
@@ -185,18 +186,20 @@ def test_300_ragged_batches_share_programs(path, monkeypatch):
 
     def note(call):
         keys.add((call.static, *[a is not None and a.shape for a in call.arrays]))
-        return [np.ones(16, int)] * 3
+        return [np.ones(call.arrays[1].shape, int)] * 2
 
     with monkeypatch.context() as patch:
-        patch.setattr(search_cpu, "run_on_cpu", note)
+        patch.setattr(search, "run_on_cpu", note)
         for _ in range(300):
-            shape = (rng.integers(12, 33), rng.integers(200, 1001), rng.integers(20, 201))
-            args = search.SearchArgs(memory[: np.prod(shape)].reshape(shape), None, None, False)
+            shape = (rng.integers(12, 33), rng.integers(200, 1001), rng.integers(32, 201))
+            scores = memory[: np.prod(shape)].reshape(shape)
             if path == "device":
-                args = args._replace(scores=numpy_adapter.buffer(args.scores))
-            if path == "device" or search._on_cpu(args) is None:
-                note(search._eager(args))
-    assert len(keys) <= 40, len(keys)
+                args = search.SearchArgs(numpy_adapter.buffer(scores), None, None, False)
+                call = search.SEARCH.plan(args, Route.DEVICE)
+                keys.add((call.kernel, *[a is not None and a.shape for a in call.arrays]))
+            else:
+                xops.monotonic_durations(scores, check=False)
+    assert len(keys) <= (40 if path == "device" else 4), len(keys)
     xops.monotonic_durations(aligned_copy(SCORES))
     with compiles() as seen:
         xops.monotonic_durations(aligned_copy(SCORES[:7, :68, :37]))
@@ -204,9 +207,8 @@ def test_300_ragged_batches_share_programs(path, monkeypatch):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("dtype", ["f4", BFLOAT16], ids=str)
-def test_it_keeps_under_a_byte_for_each_cell(dtype):
-    scores, lengths = jax.ShapeDtypeStruct((32, 800, 160), dtype), np.ones(32, "i4")
+def test_it_keeps_under_a_byte_for_each_cell():
+    scores, lengths = jax.ShapeDtypeStruct((32, 800, 160), "f4"), np.ones(32, "i4")
     memory = JITTED.lower(scores, lengths, lengths).compile().memory_analysis()
     assert memory.temp_size_in_bytes < scores.size / 4
 

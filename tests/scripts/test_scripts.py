@@ -118,9 +118,9 @@ def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
     def planted(*arguments):
         code = f"""
             import runpy, sys
-            from xops._durations import cpu_kernels
-            right = cpu_kernels.gather
-            cpu_kernels.gather = lambda first, last, slots, pad: right(first, last, slots.at[1].set(-1), pad)
+            from xops._durations import segment_sum
+            right = segment_sum._repeat
+            segment_sum._repeat = lambda *args: right(*args).at[1].set(0)
             sys.argv = {list(arguments)!r}
             runpy.run_path(sys.argv[0], run_name="__main__")
         """

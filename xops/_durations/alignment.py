@@ -4,14 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from interop._extend import (
     Array,
     Call,
     LocalCall,
     Op,
+    Route,
     Shape,
+    Size,
     Spec,
     Tensor,
     apply,
@@ -20,9 +25,13 @@ from interop._extend import (
     publish,
 )
 from xops import _checks
-from xops._buckets import COARSE, MOST_ROWS, OCTAVES, bucket, result_bucket
-from xops._durations import bucket_kernels, buckets, checks, cpu, kernels
+from xops._buckets import COARSE, MOST_ROWS, result_bucket
+from xops._durations import checks
+from xops._durations.batch import Batch
+from xops._durations.segment_sum import Summation
+from xops._durations.segments import Segments
 from xops._durations.standard import expand as standard
+from xops._kernels import put
 
 
 class AlignmentArgs(NamedTuple):
@@ -50,48 +59,37 @@ def alignment(
     return apply(ALIGNMENT, AlignmentArgs(durations, max_len, name, check))[0]
 
 
-def _shape(durations: Array, length: Any, dtype: np.dtype) -> Shape:
+def _kernel(
+    segments: Segments, how: Summation, data: None, number: None, size: int | None, dtype: np.dtype
+) -> tuple[jax.Array]:
+    """One example's matrix, or else the whole batch's in a flat bucket of `size`."""
+    tokens, dtype = segments.frame_tokens, jax.dtypes.canonicalize_dtype(dtype)
+    if size is None:
+        return ((tokens[:, None] == lax.iota(jnp.int32, segments.counts.shape[0])).astype(dtype),)
+    # Each row's length is a value here, so comparing would take a division for every element.
+    frame, (_, width, length) = lax.iota(jnp.int32, len(tokens)), segments.sizes
+    ones = (frame - lax.div(frame, length)) * width + tokens
+    return (put(jnp.zeros(size, dtype), ones, jnp.ones((), dtype), tokens >= 0),)
+
+
+def _shape(durations: Array, length: Size, dtype: np.dtype) -> Shape:
     matrix = (*durations.shape[:-1], length, durations.shape[-1])
     _checks.refuse_oversize(matrix, dtype.itemsize, durations, checks.REMEDY)
     _checks.refuse_oversize(matrix[:-1], 12, durations, checks.REMEDY)
     return matrix
 
 
-def _read(args: AlignmentArgs) -> tuple[Array, Shape, np.dtype]:
-    given, dtype = checks.durations_array(args.durations), np.dtype(args.dtype)
-    durations, length = checks.read_durations(given, args.max_len, args.check)
-    return durations, _shape(given, length, dtype), dtype
-
-
-def _exact(durations: Array, shape: Shape, dtype: np.dtype) -> Call:
-    sharding = (*range(durations.ndim - 1), None, None)
-    return Call(kernels.alignment, (durations,), (shape[-2], dtype), output_sharding=sharding)
-
-
-def _plan(args: AlignmentArgs) -> Call:
-    return _exact(*_read(args))
-
-
-def _bucket(shape: Shape, dtype: np.dtype) -> int | None:
-    size = math.prod(shape)
-    return result_bucket(size, dtype.itemsize, COARSE, 4096) if 0 < size < MOST_ROWS else None
-
-
-def _eager(args: AlignmentArgs) -> Call:
-    durations, shape, dtype = _read(args)
-    size = _bucket(shape, dtype)
-    if size is None:
-        return _exact(durations, shape, dtype)
-    flat = buckets.Flat(shape, durations, durations.ndim - 1, shape[-2])
-    slots, frames = bucket(flat.slots, OCTAVES, 256), bucket(flat.frames, OCTAVES, 256)
-    arrays = flat.operands(durations, slots)
-    return Call(bucket_kernels.alignment, arrays, (slots, frames, size, dtype), [(shape, dtype)])
-
-
-def _on_cpu(args: AlignmentArgs) -> list[np.ndarray] | None:
-    durations, shape, dtype = _read(args)
-    size = _bucket(shape, dtype)
-    return None if size is None else cpu.alignment(durations, shape, size, dtype)
+def _plan(args: AlignmentArgs, route: Route) -> Call:
+    values, dtype = checks.durations_array(args.durations), np.dtype(args.dtype)
+    durations, length = checks.read_durations(values, args.max_len, args.check)
+    shape = _shape(values, length, dtype)
+    batch = Batch(shape, durations, values.ndim - 1, route)
+    if not batch.is_bucketed or math.prod(shape) >= MOST_ROWS:
+        call = batch.exact_call(_kernel, None, None, (None, dtype))
+        return call._replace(output_sharding=(*range(values.ndim - 1), None, None))
+    size = result_bucket(math.prod(shape), dtype.itemsize, COARSE, 4096)
+    static, results = (size, dtype), [(shape, dtype)]
+    return batch.bucketed_call(_kernel, (None, None), static, results, "other", "frame_tokens")
 
 
 def _abstract_eval(args: AlignmentArgs) -> list[Spec]:
@@ -112,9 +110,7 @@ ALIGNMENT: Op = publish(
         AlignmentArgs,
         _plan,
         _abstract_eval,
-        eager=_eager,
-        cpu=_on_cpu,
-        on_rows=_on_rows,
         decomposition=standard.alignment,
+        on_rows=_on_rows,
     )
 )

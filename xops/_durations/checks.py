@@ -3,19 +3,26 @@
 import cmath
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from interop._extend import Array, Buffer, Spec, fetch, is_float, is_inexact
+from interop._extend import Array, Buffer, Shape, Size, Spec, fetch, is_float, is_inexact
 from xops import _checks
-from xops._durations.kernels import MOST_FRAMES
+from xops._durations.segments import MOST_FRAMES
 
 REMEDY = "Check the durations, or cap the length with max_len."
 ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
+LONGEST = 2.0**31 - 128
+"""The largest float32 that int32 holds."""
 
-_EAGER = (np.ndarray, Buffer)
+
+class Durations(NamedTuple):
+    values: Array
+    """As a kernel takes them."""
+    counts: np.ndarray | None
+    """The same as int64, if the host has read them."""
 
 
 def durations_array(durations: Any) -> Array:
@@ -36,7 +43,7 @@ def token_axis(encodings: Array, axis: Any) -> int:
     return _checks.axis_of("axis", 0 if axis is None else axis, encodings.ndim)
 
 
-def for_every_token(duration: Array, tokens: Any) -> Array:
+def for_every_token(duration: Array, tokens: Size) -> Array:
     if isinstance(duration, Spec) or tokens is None or hasattr(tokens, "node"):
         return Spec((tokens,), duration.dtype)
     if type(tokens) is int and _checks.is_concrete(duration):
@@ -48,9 +55,6 @@ def for_every_token(duration: Array, tokens: Any) -> Array:
 def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: bool) -> int:
     """The axis of `data` that runs over tokens, or over frames unless `tokens`."""
     batch = durations.ndim - 1
-    usual = axis is None and type(durations) in _EAGER and type(data) in _EAGER
-    if usual and data.shape[: batch + 1] == durations.shape:
-        return batch
     if data.ndim > batch:
         found = batch if axis is None else _checks.axis_of("axis", axis, data.ndim)
         if found < batch:
@@ -69,7 +73,7 @@ def sequence_axis(name: str, data: Array, durations: Array, axis: Any, tokens: b
     )
 
 
-def resized(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
+def resized(shape: Sequence[Size], axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -77,7 +81,7 @@ def batch_sharding(ndim: int, axis: int) -> tuple[int | None, ...]:
     return resized(range(ndim), axis, None)
 
 
-def fixed_length(max_len: Any) -> Any:
+def fixed_length(max_len: Any) -> Size:
     length = None if max_len is None else _checks.count("max_len", max_len)
     if type(length) is int and length > MOST_FRAMES:
         raise ValueError(f"max_len is {length}, too many to index; expected under 2**31 frames.")
@@ -93,7 +97,7 @@ def refuse_bad(durations: np.ndarray, fractional: bool) -> None:
     for mask, expected in problems:
         if mask.any():
             index = _checks.first_where(mask)
-            where = _checks.place("durations", index)
+            where = _checks.entry("durations", index)
             raise ValueError(f"{where} is {values[index]}; expected {expected}.")
 
 
@@ -113,9 +117,7 @@ def host_counts(durations: np.ndarray, check: bool) -> np.ndarray:
 
 def _must_read(max_len: Any, check: bool, durations: Array, mask: Array | None = None) -> bool:
     """Whether to bring the durations to the host, which is a call's one wait."""
-    if (type(durations) in _EAGER and mask is None) or all(
-        map(_checks.is_concrete, (durations, mask))
-    ):
+    if _checks.is_concrete(durations) and _checks.is_concrete(mask):
         return max_len is None or bool(check)
     if max_len is None:
         raise ValueError(
@@ -125,33 +127,32 @@ def _must_read(max_len: Any, check: bool, durations: Array, mask: Array | None =
     return False
 
 
-def checked_length(longest: float) -> Any:
+def checked_length(longest: float) -> Size:
     if longest > MOST_FRAMES:
         raise ValueError(f"durations add up to 2**31 frames or more, too many to index. {REMEDY}")
     return longest
 
 
-def read_durations(durations: Array, max_len: Any, check: bool) -> tuple[Array, Any]:
-    """Whole durations as a kernel takes them, and the result's length."""
+def read_durations(durations: Array, max_len: Any, check: bool) -> tuple[Durations, Size]:
+    """Whole durations, and the result's length."""
     length = fixed_length(max_len)
     if not _must_read(max_len, check, durations) and type(durations) is not np.ndarray:
-        return durations, length
+        return Durations(durations, None), length
     counts = host_counts(fetch(durations), check)
     if max_len is None:
         totals = np.add.reduce(counts, -1, keepdims=True)
         length = checked_length(totals.item(totals.argmax()) if totals.size else 0)
-    # A trace without x64 would wrap wider ones around. Those on a mesh keep their sharding.
-    return counts.astype(np.uint32) if type(durations) in _EAGER else durations, length
+    # A trace without x64 would wrap wider ones around. Those on a device stay there.
+    values = counts.astype(np.uint32) if type(durations) is np.ndarray else durations
+    return Durations(values, counts), length
 
 
-def read_fractions(
-    durations: Array, mask: Array | None, max_len: Any, check: bool
-) -> tuple[Array, Array | None, Any]:
-    """The same for fractional durations and their mask."""
+def fractional_length(durations: Array, mask: Array | None, max_len: Any, check: bool) -> Size:
+    """Checks fractional durations under their mask, and gives the result's length."""
     length = fixed_length(max_len)
     if not _must_read(max_len, check, durations, mask):
-        return durations, mask, length
-    on_host = values = fetch(durations)
+        return length
+    values = fetch(durations)
     if mask is not None:
         values = np.where(fetch(mask), values, np.zeros((), values.dtype))
     if check:
@@ -161,22 +162,22 @@ def read_fractions(
         longest = np.where(values > 0, values, 0).sum(-1, np.float64).max(initial=0)
         # Ten durations of 0.1 are one frame, although as floats they add up to a little more.
         length = checked_length(math.ceil(np.float32(checked_length(longest))))
-    return on_host if type(durations) is Buffer else durations, mask, length
+    return length
 
 
-def graph_length(durations: Array, max_len: Any, check: bool) -> Any:
+def graph_length(durations: Array, max_len: Any, check: bool) -> Size:
     """The result's length for a graph, which may leave it open."""
     if _checks.is_concrete(durations):
         return read_durations(durations, max_len, check)[1]
     return fixed_length(max_len)
 
 
-def with_length(args: Any, length: Any) -> Any:
+def with_length(args: Any, length: Size) -> Any:
     """For a gradient, whose cotangent has the length. The call itself has made the checks."""
     return args._replace(max_len=length, check=False) if type(length) is int else args
 
 
-def common_length(args: Any) -> Any:
+def common_length(args: Any) -> Size:
     """The length for all processes. Each checks all the durations, so that all raise or none."""
     if args.max_len is not None and not args.check:
         return args.max_len
@@ -185,16 +186,16 @@ def common_length(args: Any) -> Any:
 
 def element(name: str, value: Any, dtype: np.dtype, check: bool) -> Array:
     """One number as a scalar of `dtype`, which must hold it. The kernel casts any other."""
-    given = _checks.as_array(name, value)
-    if given.ndim:
-        raise ValueError(f"{name} has shape {given.shape}; expected one number.")
-    if type(given) is Buffer and given.dtype != dtype and check:
-        element(name, fetch(given), dtype, check)
-    if not isinstance(given, np.ndarray) or given.dtype == dtype:
-        return given
-    number = given.item()
+    array = _checks.as_array(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} has shape {array.shape}; expected one number.")
+    if type(array) is Buffer and array.dtype != dtype and check:
+        element(name, fetch(array), dtype, check)
+    if not isinstance(array, np.ndarray) or array.dtype == dtype:
+        return array
+    number = array.item()
     with np.errstate(all="ignore"):
-        cast = (given if dtype.kind == "c" else given.real).astype(dtype)
+        cast = (array if dtype.kind == "c" else array.real).astype(dtype)
     if is_inexact(dtype):
         fits = cmath.isfinite(cast.item()) == cmath.isfinite(number)
         fits &= dtype.kind == "c" or number.imag == 0
@@ -205,7 +206,7 @@ def element(name: str, value: Any, dtype: np.dtype, check: bool) -> Array:
     return cast
 
 
-def refuse_long(data: Array, durations: Array, axis: int, length: Any) -> tuple[Any, ...]:
+def refuse_long(data: Array, durations: Array, axis: int, length: Size) -> tuple[Any, ...]:
     """The shape of `data` with `length` frames on `axis`, if such a result can be held."""
     shape = resized(data.shape, axis, length)
     _checks.refuse_oversize(shape, data.dtype.itemsize, data, REMEDY)

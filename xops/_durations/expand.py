@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from interop._extend import (
@@ -10,18 +12,24 @@ from interop._extend import (
     Call,
     LocalCall,
     Op,
+    Route,
+    Size,
     Spec,
     Tensor,
-    aligned_copy,
     apply,
     entry_point,
     is_float,
     publish,
     pull_back,
 )
-from xops import _buckets, _checks, _padding
-from xops._durations import buckets, checks, cpu, kernels
+from xops import _checks
+from xops._buckets import Rows
+from xops._durations import checks
+from xops._durations.batch import Batch, Uses
+from xops._durations.segment_sum import Summation, repeat, segment_sum
+from xops._durations.segments import Segments
 from xops._durations.standard import expand as standard
+from xops._kernels import index_dtype, where_rows, widened
 
 
 class ExpandArgs(NamedTuple):
@@ -66,6 +74,34 @@ def expand(
     return (results[0], results[1]) if return_lengths else results[0]
 
 
+def _kernel(
+    segments: Segments, how: Summation, encodings: Rows, pad: jax.Array | None, with_lengths: bool
+) -> tuple[jax.Array, ...]:
+    """A `pad` of None is 0, for which the gradient needs no pass to mask the padding."""
+    frames = repeat(encodings, segments, how)
+    if pad is not None:
+        frames = where_rows(segments.frame_tokens >= 0, frames, pad)
+    return (frames, segments.lengths.astype(index_dtype())) if with_lengths else (frames,)
+
+
+def _gradient_kernel(
+    segments: Segments,
+    how: Summation,
+    cotangent: Rows,
+    for_encodings: bool,
+    pad_dtype: np.dtype | None,
+) -> tuple[jax.Array, ...]:
+    """The gradients of the encodings and, if it has a dtype here, of the padding."""
+    gradients = [segment_sum(cotangent, segments, how)] if for_encodings else []
+    if pad_dtype is not None:
+        tokens = segments.frame_tokens.reshape(len(segments.frame_tokens), -1)
+        in_batch = jnp.arange(len(tokens)) < segments.sizes.examples * segments.sizes.length
+        frames = widened(cotangent.leading(tokens.shape))
+        total = where_rows(in_batch[:, None] & (tokens < 0), frames).sum()
+        gradients.append((total if pad_dtype.kind == "c" else total.real).astype(pad_dtype))
+    return tuple(gradients)
+
+
 def _read(args: ExpandArgs) -> tuple[Array, Array, int]:
     encodings = _checks.as_array("encodings", args.encodings)
     durations = _checks.as_array("durations", args.durations)
@@ -77,7 +113,7 @@ def _read(args: ExpandArgs) -> tuple[Array, Array, int]:
     return encodings, durations, axis
 
 
-def _max_len(args: ExpandArgs, durations: Array) -> Any:
+def _max_len(args: ExpandArgs, durations: Array) -> Size:
     """A graph may leave the number of tokens open, and still know a multiple of it."""
     tokens = durations.shape[-1]
     if args.max_len is None and type(args.durations) is int and _checks.is_symbolic_size(tokens):
@@ -85,85 +121,48 @@ def _max_len(args: ExpandArgs, durations: Array) -> Any:
     return args.max_len
 
 
-def _fill(pad: Any, dtype: np.dtype, check: bool = False) -> Array | None:
-    return None if type(pad) is int and pad == 0 else checks.element("pad_value", pad, dtype, check)
-
-
-def _exact(args: ExpandArgs, encodings: Array, durations: Array, axis: int, length: Any) -> Call:
-    pad, checked = args.pad_value, _fill(args.pad_value, encodings.dtype, args.check)
+def _pad_value(args: ExpandArgs, dtype: np.dtype) -> Array | None:
+    pad = args.pad_value
+    if type(pad) is int and pad == 0:
+        return None
+    cast = checks.element("pad_value", pad, dtype, args.check)
     # A float tensor may need a gradient, so it goes on as it is, for the kernel to cast.
-    pad = pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else checked
-    return Call(
-        kernels.expand,
-        (encodings, pad, durations),
-        (length, axis, bool(args.return_lengths)),
-        deterministic=kernels.expand_in_order,
-        output_sharding=checks.batch_sharding(encodings.ndim, axis),
-    )
+    return pad if isinstance(pad, np.ndarray) and is_float(pad.dtype) else cast
 
 
-def _plan(args: ExpandArgs) -> Call:
-    encodings, durations, axis = _read(args)
-    durations, length = checks.read_durations(durations, _max_len(args, durations), args.check)
-    checks.refuse_long(encodings, durations, axis, length)
-    return _exact(args, encodings, durations, axis, length)
+def _plan(args: ExpandArgs, route: Route) -> Call:
+    encodings, values, axis = _read(args)
+    durations, length = checks.read_durations(values, _max_len(args, values), args.check)
+    shape = checks.refuse_long(encodings, values, axis, length)
+    batch, pad = Batch(shape, durations, axis, route), _pad_value(args, encodings.dtype)
+    static = (bool(args.return_lengths),)
+    if not batch.is_bucketed:
+        return batch.exact_call(_kernel, encodings, pad, static)
+    results = [(shape, encodings.dtype)]
+    if args.return_lengths:
+        results.append((values.shape[:-1], _checks.INT64))
+    arrays = (batch.tokens(encodings), pad)
+    uses: Uses = "counts" if args.return_lengths else "frame_tokens"
+    return batch.bucketed_call(_kernel, arrays, static, results, "frames", uses)
 
 
-def _eager(args: ExpandArgs) -> Call:
-    encodings, durations, axis = _read(args)
-    durations, length = checks.read_durations(durations, args.max_len, args.check)
-    shape = checks.refuse_long(encodings, durations, axis, length)
-    flat = buckets.Flat(shape, durations, axis, length)
-    if not flat.fits:
-        return _exact(args, encodings, durations, axis, length)
-    fill = _fill(args.pad_value, encodings.dtype, args.check)
-    return buckets.repeat(encodings, durations, flat, fill, shape, args.return_lengths)
-
-
-def _eager_gradient(
-    args: ExpandArgs, wanted: Sequence[str], cotangents: Sequence[Array]
-) -> Call | None:
-    (encodings, durations, axis), (frames,) = _read(args), cotangents
+def _plan_gradient(
+    args: ExpandArgs, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
+) -> Call:
+    (encodings, values, axis), (cotangent,) = _read(args), cotangents
     # The cotangent has the length, so a backward pass never waits for the durations.
-    durations, length = checks.read_durations(durations, frames.shape[axis], check=False)
-    flat = buckets.Flat(frames.shape, durations, axis, length)
-    if not flat.fits:
-        return None
-    if "pad_value" not in wanted:
-        return buckets.segment_sum(frames, durations, flat, None, False, encodings.shape)
-
-    batch, tokens = durations.ndim - 1, _buckets.bucket(flat.tokens, _buckets.OCTAVES)
-    length = _buckets.bucket(length, _buckets.COARSE)
-    padded_tokens = _padding.padded_axes(encodings.shape, batch, axis, tokens)
-    unsaved = Spec(_padding.padded_shape(encodings.shape, padded_tokens), encodings.dtype)
-    forward = _exact(args._replace(check=False), unsaved, durations, axis, length)
-    results = [(encodings.shape, encodings.dtype, axis + 1), ((), forward.arrays[1].dtype, 0)]
-    slots = (0, 1) if "encodings" in wanted else (1,)
-    axes = [
-        _padding.padded_axes(frames.shape, batch, axis, length),
-        None,
-        None,
-        _padding.padded_axes(durations.shape, batch, batch, tokens),
-    ]
-    return _padding.padded(pull_back(forward, slots, cotangents), axes, results[slots[0] :])
-
-
-def _on_cpu(args: ExpandArgs) -> list[np.ndarray] | None:
-    encodings, durations, axis = _read(args)
-    counts, length = checks.host_counts(durations, args.check), checks.fixed_length(args.max_len)
-    found = cpu.expand(encodings, counts, axis, length, _fill(args.pad_value, encodings.dtype))
-    if found is None or not args.return_lengths:
-        return found and [found[0]]
-    return [found[0], aligned_copy(found[1].reshape(counts.shape[:-1]))]
-
-
-def _gradient_on_cpu(
-    args: ExpandArgs, wanted: Sequence[str], cotangents: Sequence[np.ndarray]
-) -> list[np.ndarray] | None:
-    _, durations, axis = _read(args)
-    if "pad_value" in wanted:
-        return None
-    return cpu.segment_sum(cotangents[0], checks.host_counts(durations, False), axis, mean=False)
+    args = checks.with_length(args, cotangent.shape[axis])
+    durations, _ = checks.read_durations(values, _max_len(args, values), args.check)
+    batch = Batch(cotangent.shape, durations, axis, route)
+    if not batch.is_bucketed:
+        positions = tuple(("encodings", "pad_value").index(name) for name in wanted)
+        return pull_back(_plan(args, Route.TRACE), positions, cotangents)
+    results = [(encodings.shape, encodings.dtype)] if "encodings" in wanted else []
+    pad_dtype = args.pad_value.dtype if "pad_value" in wanted else None
+    if pad_dtype is not None:
+        results.append(((), pad_dtype))
+    arrays, static = (batch.frames(cotangent),), ("encodings" in wanted, pad_dtype)
+    return batch.bucketed_call(_gradient_kernel, arrays, static, results, "tokens", "sums")
 
 
 def _abstract_eval(args: ExpandArgs) -> list[Spec]:
@@ -188,17 +187,11 @@ EXPAND: Op = publish(
         ExpandArgs,
         _plan,
         _abstract_eval,
+        vjp=_plan_gradient,
+        decomposition=standard.expand,
+        on_rows=_on_rows,
         wrt=("encodings", "pad_value"),
         linear=True,
         indices=(1,),
-        eager=_eager,
-        eager_vjp=_eager_gradient,
-        cpu=_on_cpu,
-        cpu_vjp=_gradient_on_cpu,
-        given_results=lambda args, frames: checks.with_length(
-            args, frames[0].shape[_read(args)[2]]
-        ),
-        on_rows=_on_rows,
-        decomposition=standard.expand,
     )
 )

@@ -4,15 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from interop._extend import (
     Array,
     Buffer,
     Call,
-    Kernel,
     LocalCall,
     Op,
+    Planned,
+    Route,
     Shape,
     Spec,
     Tensor,
@@ -21,14 +25,13 @@ from interop._extend import (
     fetch,
     publish,
     pull_back,
-    run_on_cpu,
 )
 from xops import _checks
-from xops._buckets import COARSE, FINE, FINEST, LARGE, MOST_ROWS, bucket
-from xops._durations import checks, cpu
-from xops._durations import gaussian_kernels as kernels
+from xops._buckets import COARSE, FINE, LARGE, MOST_ROWS, Padded, bucket, pack_and_crop, padded
+from xops._durations import checks
 from xops._durations.standard import gaussian as standard
-from xops._padding import Axes, padded, padded_axes
+from xops._kernels import index_dtype, over_batch, widened
+from xops._u64 import rounded_running_sum
 
 
 class GaussianArgs(NamedTuple):
@@ -77,6 +80,46 @@ def gaussian_expand(
     return (results[0], results[1]) if return_lengths else results[0]
 
 
+def _kernel(
+    encodings: jax.Array,
+    durations: jax.Array,
+    delta: jax.Array,
+    mask: jax.Array | None,
+    length: jax.Array | None,
+    capacity: int,
+    axis: int,
+    with_lengths: bool,
+) -> tuple[jax.Array, ...]:
+    """Makes `capacity` frames. In a bucket, `length` is how many of them the caller wants."""
+    batch = durations.ndim - 1
+    # Lengths are settled in the durations' own precision, whatever that of the encodings.
+    durations = durations if durations.dtype == jnp.float64 else durations.astype(jnp.float32)
+    real = durations > 0 if mask is None else mask.astype(bool)
+    capped = jnp.where(durations < 2.0**30, durations, 2.0**30)
+    durations = jnp.where(real & (durations >= 0), capped, 0)
+    frames = jnp.arange(capacity, dtype=jnp.uint32)
+
+    def example(x: jax.Array, durations: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = jnp.moveaxis(widened(x), axis - batch, 0)
+        # What lies under the mask may be NaN, and a weight of 0 would not hide it.
+        x = jnp.where(jnp.expand_dims(real, range(1, x.ndim)), x, 0)
+        centres = (jnp.cumsum(durations) - durations / 2).astype(x.dtype)
+        total = rounded_running_sum(lax.stop_gradient(durations), jnp.ceil).max(initial=0)
+
+        lowest = jnp.finfo(x.dtype).min
+        energy = -delta.astype(x.dtype) * (frames.astype(x.dtype)[:, None] - centres) ** 2
+        energy = jnp.where(real, jnp.maximum(energy, lowest / 2), lowest)
+        weights = jnp.exp(energy - lax.stop_gradient(energy.max(1, keepdims=True, initial=lowest)))
+        weights = weights / weights.sum(1, keepdims=True)
+        mixed = jnp.einsum("ft,t...->f...", weights, x, precision=lax.Precision.HIGHEST)
+        mixed = jnp.where(jnp.expand_dims(frames < total, range(1, mixed.ndim)), mixed, 0)
+        return jnp.moveaxis(mixed, 0, axis - batch).astype(encodings.dtype), total
+
+    result, totals = over_batch(example, batch)(encodings, durations, real)
+    lengths = jnp.minimum(totals, jnp.asarray(capacity if length is None else length, jnp.uint32))
+    return (result, lengths.astype(index_dtype())) if with_lengths else (result,)
+
+
 def _read(args: GaussianArgs) -> GaussianArgs:
     encodings = _checks.as_array("encodings", args.encodings)
     _checks.require_float("encodings", encodings)
@@ -97,124 +140,73 @@ def _read(args: GaussianArgs) -> GaussianArgs:
     )
 
 
-def _checked(args: GaussianArgs) -> tuple[GaussianArgs, Shape]:
-    """The arguments for a kernel, with the length as `max_len`, and the result's shape."""
+def _exact_call(args: GaussianArgs) -> tuple[Call, Shape]:
+    """The call, and the shape of its frames."""
     encodings, durations, delta, max_len, axis, mask, check, with_lengths = _read(args)
-    durations, mask, length = checks.read_fractions(durations, mask, max_len, check)
+    length = checks.fractional_length(durations, mask, max_len, check)
     _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
     shape = checks.refuse_long(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
-    return GaussianArgs(encodings, durations, delta, length, axis, mask, check, with_lengths), shape
-
-
-def _exact(args: GaussianArgs, length: Any) -> Call:
-    return Call(
-        kernels.expand,
-        (args.encodings, args.durations, args.delta, args.mask),
-        (length, args.axis),
-        output_sharding=checks.batch_sharding(args.encodings.ndim, args.axis),
+    arrays, sharding = (
+        (encodings, durations, delta, mask, None),
+        checks.batch_sharding(len(shape), axis),
     )
+    return Call(_kernel, arrays, (length, axis, with_lengths), output_sharding=sharding), shape
 
 
-def _and_lengths(call: Call, args: GaussianArgs, most: np.ndarray | None = None) -> Call:
-    if not args.return_lengths:
-        return call
-    return call._replace(kernel=kernels.with_lengths(call.kernel), arrays=(*call.arrays, most))
-
-
-def _plan(args: GaussianArgs) -> Call:
-    args, _ = _checked(args)
-    return _and_lengths(_exact(args, args.max_len), args)
-
-
-def _padded(call: Call, args: GaussianArgs, axes: list[Axes | None], results: list[Any]) -> Call:
-    """Only the first batch axis is padded, so the true lengths lead the others."""
-    if not args.return_lengths:
-        return padded(call, axes, results)
-    call = _and_lengths(call, args, np.array(args.max_len, np.uint32))
-    lengths = (args.durations.shape[:-1], _checks.INT64, 0)
-    return padded(call, [*axes, None], results and [*results, lengths])
-
-
-def _buckets(args: GaussianArgs, shape: Shape) -> tuple[int, list[Axes | None]] | None:
-    """The padded length, and the padded axes of the kernel's arrays."""
-    batch, axis = args.durations.ndim - 1, args.axis
-    sizes = (math.prod(shape), math.prod(args.encodings.shape))
+def _in_buckets(call: Call, shape: Shape) -> tuple[Call, dict[int, int]] | None:
+    """The call on padded arrays, and the buckets of its frames' axes."""
+    (encodings, durations, delta, mask, _), (length, axis, with_lengths) = call.arrays, call.static
+    sizes = (math.prod(shape), math.prod(encodings.shape))
     if not 0 < min(sizes) <= max(sizes) < MOST_ROWS:
         return None
-    tokens = args.durations.shape[-1]
+    *batch, tokens = durations.shape
     # Short axes share one program only where the memory that this adds is small.
-    series = sizes[0] // args.max_len
-    least = 32 if series * max(args.max_len, tokens, 64) <= 1 << 18 else 1
-    tokens, length = bucket(tokens, COARSE, least), bucket(args.max_len, COARSE, 2 * least)
-    rows = padded_axes(shape, batch, batch, tokens)
-    return length, [padded_axes(shape, batch, axis, tokens), rows, None, rows]
+    least = 32 if sizes[0] // length * max(length, tokens, 64) <= 1 << 18 else 1
+    steps = FINE if sizes[0] * encodings.dtype.itemsize >= LARGE else COARSE
+    tokens, capacity = bucket(tokens, COARSE, least), bucket(length, steps, 2 * least)
+    # Only the first batch axis is padded. More of them would multiply memory.
+    examples = {0: bucket(batch[0], steps)} if batch else {}
+    durations, mask = (padded(x, examples | {len(batch): tokens}) for x in (durations, mask))
+    arrays = (padded(encodings, examples | {axis: tokens}), durations, delta, mask, length)
+    return Call(_kernel, arrays, (capacity, axis, with_lengths)), examples | {axis: capacity}
 
 
-def _is_large(args: GaussianArgs, shape: Shape) -> bool:
-    return math.prod(shape) * args.encodings.dtype.itemsize >= LARGE
-
-
-def _as_table(kernel: Kernel, args: GaussianArgs, shape: Shape, axes: list[Axes | None]) -> Call:
-    """For a kernel that itself lays the examples end to end."""
-    dtype, sizes = args.encodings.dtype, shape[: args.axis + 1]
-    length = bucket(args.max_len, FINE)
-    # With room for the last example's padding.
-    rows = bucket(math.prod(sizes) - args.max_len + length, FINEST)
-    arrays = (*_exact(args, length).arrays, np.array(sizes, np.int32))
-    return _padded(Call(kernel, arrays, (length, rows)), args, [*axes, None], [(shape, dtype, 0)])
-
-
-def _eager(args: GaussianArgs) -> Call:
-    args, shape = _checked(args)
-    found = _buckets(args, shape)
+def _plan(args: GaussianArgs, route: Route) -> Planned:
+    call, shape = _exact_call(args)
+    found = None if route is Route.TRACE else _in_buckets(call, shape)
     if found is None:
-        return _and_lengths(_exact(args, args.max_len), args)
-    length, axes = found
-    if _is_large(args, shape):
-        return _as_table(kernels.expand_in_chunks, args, shape, axes)
-    return _padded(_exact(args, length), args, axes, [(shape, args.encodings.dtype, args.axis + 1)])
+        return call
+    (encodings, durations, *_), (_, axis, with_lengths) = call.arrays, call.static
+    results = [(shape, encodings.dtype)]
+    if with_lengths:
+        results.append((durations.shape[:-1], _checks.INT64))
+    return pack_and_crop(found[0]._replace(results=results), [shape[: axis + 1]], route)
 
 
-def _on_cpu(args: GaussianArgs) -> list[np.ndarray] | None:
-    args, shape = _checked(args)
-    found = _buckets(args, shape)
+def _plan_gradient(
+    args: GaussianArgs, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
+) -> Planned:
+    axis = _read(args._replace(check=False)).axis
+    call, shape = _exact_call(checks.with_length(args, cotangents[0].shape[axis]))
+    positions = tuple(map(args._fields.index, wanted))
+    found = None if route is Route.TRACE else _in_buckets(call, shape)
     if found is None:
-        return None
-    length, axes = found
-    if args.axis >= args.durations.ndim:
-        return cpu.cropped(_padded(_exact(args, length), args, axes, []), shape)
-    if args.axis == 1 and _is_large(args, shape):
-        return run_on_cpu(_as_table(cpu.GAUSSIAN_KERNEL, args, shape, axes))
-    return None
-
-
-def _given_results(args: GaussianArgs, results: Sequence[Array]) -> GaussianArgs:
-    return checks.with_length(args, results[0].shape[_read(args._replace(check=False)).axis])
-
-
-def _eager_gradients(
-    args: GaussianArgs, wanted: Sequence[str], cotangents: Sequence[Array]
-) -> Call | None:
-    args, shape = _checked(_given_results(args, cotangents))
-    found = _buckets(args, shape)
-    if found is None:
-        return None
-    (length, axes), slots = found, tuple(map(args._fields.index, wanted))
-    frames = padded_axes(shape, args.durations.ndim - 1, args.axis, length)
-    forward = _exact(args, length)
-    results = [
-        (forward.arrays[i].shape, forward.arrays[i].dtype, len(axes[i] or ())) for i in slots
-    ]
-    return padded(pull_back(forward, slots, cotangents), [frames, *axes], results)
+        return pull_back(call, positions, cotangents)
+    forward, buckets = found
+    results = [(call.arrays[i].shape, call.arrays[i].dtype) for i in positions]
+    varied = [forward.arrays[i] for i in positions]
+    crops = [x.shape[: len(x.fills)] if isinstance(x, Padded) else () for x in varied]
+    backward = pull_back(forward, positions, [padded(cotangents[0], buckets)])
+    return pack_and_crop(backward._replace(results=results), crops, route)
 
 
 def _abstract_eval(args: GaussianArgs) -> list[Spec]:
     args = _read(args)
     length = checks.fixed_length(args.max_len)
     if _checks.is_concrete(args.durations) and _checks.is_concrete(args.mask):
-        length = checks.read_fractions(args.durations, args.mask, args.max_len, args.check)[2]
+        length = checks.fractional_length(args.durations, args.mask, args.max_len, args.check)
     frames = Spec(checks.resized(args.encodings.shape, args.axis, length), args.encodings.dtype)
     return [frames, Spec(args.durations.shape[:-1], _checks.INT64)][: 1 + args.return_lengths]
 
@@ -226,7 +218,7 @@ def _on_rows(args: GaussianArgs, local: Callable[[Any], Any], first_row: int) ->
         x if x is None else _checks.as_array("durations", fetch(x))
         for x in (args.durations, args.mask)
     )
-    length = checks.read_fractions(durations, real, args.max_len, args.check)[2]
+    length = checks.fractional_length(durations, real, args.max_len, args.check)
     mask = None if args.mask is None else local(args.mask)
     return (
         GAUSSIAN,
@@ -241,13 +233,10 @@ GAUSSIAN: Op = publish(
         GaussianArgs,
         _plan,
         _abstract_eval,
+        vjp=_plan_gradient,
+        decomposition=standard.gaussian_expand,
+        on_rows=_on_rows,
         wrt=("encodings", "durations", "delta"),
         indices=(1,),
-        eager=_eager,
-        eager_vjp=_eager_gradients,
-        cpu=_on_cpu,
-        given_results=_given_results,
-        on_rows=_on_rows,
-        decomposition=standard.gaussian_expand,
     )
 )

@@ -4,12 +4,17 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
 from interop._extend import (
     Array,
     Call,
     LocalCall,
     Op,
-    Shape,
+    Route,
     Spec,
     Tensor,
     adapter_of,
@@ -17,11 +22,15 @@ from interop._extend import (
     entry_point,
     fetch,
     publish,
-    run_on_cpu,
 )
 from xops import _checks
-from xops._durations import buckets, checks, cpu, kernels
+from xops._buckets import Rows
+from xops._durations import checks
+from xops._durations.batch import Batch
+from xops._durations.segment_sum import Summation, repeat, segment_sum
+from xops._durations.segments import Segments
 from xops._durations.standard import pool as standard
+from xops._kernels import index_dtype, widened
 
 
 class PoolArgs(NamedTuple):
@@ -58,9 +67,63 @@ def pool_by_duration(
         check: As in `expand`.
     """
     op, adapter = POOL if ignore is None else POOL_IGNORING, adapter_of(frames)
-    if adapter is not None and adapter.NAME == "jax" and kernels.is_counted(frames.dtype):
+    if adapter is not None and adapter.NAME == "jax" and _would_wrap(frames.dtype):
         op = POOL_COUNTING
     return apply(op, PoolArgs(frames, durations, axis, reduce, ignore, check))[0]
+
+
+def _would_wrap(dtype: np.dtype) -> bool:
+    """Whether sums of this type would soon wrap, and so are made in the type of lengths."""
+    return dtype.kind in "biu" and dtype.itemsize < 4
+
+
+def _is_kept(frames: jax.Array, ignore: jax.Array) -> jax.Array:
+    ignore = ignore.astype(frames.dtype)
+    return (frames != ignore) & ~(jnp.isnan(frames) & jnp.isnan(ignore))
+
+
+def _mean(
+    totals: jax.Array, segments: Segments, how: Summation, frames: Rows, ignore: jax.Array | None
+) -> jax.Array:
+    """`totals` over the number of values that each token has."""
+    if ignore is None:
+        counts = jnp.expand_dims(segments.counts, range(segments.counts.ndim, totals.ndim))
+    else:
+        ones = frames.map(lambda x: _is_kept(x, ignore).astype(jnp.int32))
+        counts = segment_sum(ones, segments, how)
+    return totals / jnp.maximum(counts, 1).astype(totals.dtype)
+
+
+def _kernel(
+    segments: Segments, how: Summation, frames: Rows, ignore: jax.Array | None, mean: bool
+) -> tuple[jax.Array]:
+    dtype = index_dtype() if _would_wrap(frames.dtype) else frames.dtype
+
+    def term(x: jax.Array) -> jax.Array:
+        value = widened(x.astype(dtype))
+        return value if ignore is None else jnp.where(_is_kept(x, ignore), value, 0)
+
+    totals = segment_sum(frames.map(term), segments, how)
+    return ((_mean(totals, segments, how, frames, ignore) if mean else totals).astype(dtype),)
+
+
+def _gradient_kernel(
+    segments: Segments,
+    how: Summation,
+    cotangent: Rows,
+    frames: Rows,
+    ignore: jax.Array | None,
+    mean: bool,
+) -> tuple[jax.Array]:
+    """Each frame's share of its token's cotangent. Only `ignore` needs the frames themselves."""
+    if mean:
+        totals = widened(cotangent.leading(segments.counts.shape))
+        shares = _mean(totals, segments, how, frames, ignore).astype(cotangent.dtype)
+        cotangent = Rows(lax.optimization_barrier(shares.reshape(-1, shares.shape[-1])))
+    gradient = repeat(cotangent, segments, how)
+    if ignore is None:
+        return (gradient,)
+    return (jnp.where(_is_kept(frames.leading(segments.frame_tokens.shape), ignore), gradient, 0),)
 
 
 def _read(args: PoolArgs) -> PoolArgs:
@@ -77,78 +140,43 @@ def _read(args: PoolArgs) -> PoolArgs:
     return PoolArgs(frames, durations, axis, args.reduce, ignore, args.check)
 
 
-def _checked(args: PoolArgs) -> tuple[PoolArgs, Shape]:
-    """The arguments as a kernel takes them, and the result's shape."""
-    frames, durations, axis, reduce, ignore, check = _read(args)
-    durations, _ = checks.read_durations(durations, frames.shape[axis], check)
-    shape = checks.refuse_long(frames, durations, axis, durations.shape[-1])
-    return PoolArgs(frames, durations, axis, reduce, ignore, check), shape
+def _result(args: PoolArgs) -> Spec:
+    """For arguments that have been read."""
+    dtype = _checks.INT64 if _would_wrap(args.frames.dtype) else args.frames.dtype
+    return Spec(checks.resized(args.frames.shape, args.axis, args.durations.shape[-1]), dtype)
 
 
-def _exact(args: PoolArgs) -> Call:
-    return Call(
-        kernels.pool,
-        (args.frames, args.durations, args.ignore),
-        (args.axis, args.reduce == "mean"),
-        deterministic=kernels.pool_in_order,
-        output_sharding=checks.batch_sharding(args.frames.ndim, args.axis),
-    )
+def _batch(args: PoolArgs, route: Route) -> Batch:
+    durations, _ = checks.read_durations(args.durations, args.frames.shape[args.axis], args.check)
+    return Batch(args.frames.shape, durations, args.axis, route)
 
 
-def _plan(args: PoolArgs) -> Call:
-    return _exact(_checked(args)[0])
+def _plan(args: PoolArgs, route: Route) -> Call:
+    args = _read(args)
+    batch, result, static = _batch(args, route), _result(args), (args.reduce == "mean",)
+    checks.refuse_long(args.frames, args.durations, args.axis, args.durations.shape[-1])
+    if not batch.is_bucketed:
+        return batch.exact_call(_kernel, args.frames, args.ignore, static)
+    arrays, results = (batch.frames(args.frames), args.ignore), [(result.shape, result.dtype)]
+    return batch.bucketed_call(_kernel, arrays, static, results, "tokens", "sums")
 
 
-def _flat(args: PoolArgs) -> buckets.Flat:
-    return buckets.Flat(args.frames.shape, args.durations, args.axis, args.frames.shape[args.axis])
-
-
-def _eager(args: PoolArgs) -> Call:
-    args, shape = _checked(args)
-    flat, mean = _flat(args), args.reduce == "mean"
-    if not flat.fits:
-        return _exact(args)
-    return buckets.segment_sum(args.frames, args.durations, flat, args.ignore, mean, shape)
-
-
-def _eager_gradient(
-    args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array]
+def _plan_gradient(
+    args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
 ) -> Call | None:
-    args, _ = _checked(args._replace(check=False))
-    flat, mean = _flat(args), args.reduce == "mean"
-    if not flat.fits:
+    args = _read(args._replace(check=False))
+    batch, mean = _batch(args, route), args.reduce == "mean"
+    if not batch.is_bucketed:
         return None
-    return buckets.share(cotangents[0], args.durations, flat, args.frames, args.ignore, mean)
-
-
-def _on_cpu(args: PoolArgs) -> Sequence[Array] | None:
-    (frames, durations, axis, reduce, ignore, _), _ = _checked(args)
-    if kernels.is_counted(frames.dtype):
-        return None
-    return cpu.segment_sum(frames, durations, axis, reduce == "mean", ignore)
-
-
-def _gradient_on_cpu(
-    args: PoolArgs, wanted: Sequence[str], cotangents: Sequence[Array]
-) -> Sequence[Array] | None:
-    args, _ = _checked(args._replace(check=False))
-    (frames, durations, axis, reduce, ignore, _), (cotangent,) = args, cotangents
-    if ignore is None:
-        counts = durations.astype(_checks.INT64)
-        found = cpu.expand(cotangent, counts, axis, frames.shape[axis], None, reduce == "mean")
-        return found and [found[0]]
-    if reduce == "sum" or not (flat := _flat(args)).fits:
-        return None
-    shares = cpu.segment_sum(frames, durations, axis, True, ignore, dividends=cotangent)
-    return shares and run_on_cpu(
-        buckets.share(shares[0], durations, flat, frames, ignore, mean=False)
+    frames = None if args.ignore is None else batch.frames(args.frames)
+    return batch.bucketed_call(
+        _gradient_kernel,
+        (batch.tokens(cotangents[0]), frames, args.ignore),
+        (mean,),
+        [(args.frames.shape, args.frames.dtype)],
+        "frames",
+        "sums" if mean and frames is not None else "counts",
     )
-
-
-def _abstract_eval(args: PoolArgs) -> list[Spec]:
-    frames, durations, axis, *_ = _read(args)
-    dtype = _checks.INT64 if kernels.is_counted(frames.dtype) else frames.dtype
-    return [Spec(checks.resized(frames.shape, axis, durations.shape[-1]), dtype)]
 
 
 def _on_rows(args: PoolArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
@@ -166,15 +194,12 @@ POOL: Op = publish(
         "pool_by_duration",
         PoolArgs,
         _plan,
-        _abstract_eval,
+        lambda args: [_result(_read(args))],
+        vjp=_plan_gradient,
+        decomposition=standard.pool_by_duration,
+        on_rows=_on_rows,
         wrt=("frames",),
         linear=True,
-        eager=_eager,
-        eager_vjp=_eager_gradient,
-        cpu=_on_cpu,
-        cpu_vjp=_gradient_on_cpu,
-        on_rows=_on_rows,
-        decomposition=standard.pool_by_duration,
     )
 )
 # Its gradient depends on the frames, which must then be kept.

@@ -4,28 +4,31 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from interop._extend import (
     Array,
     Call,
     LocalCall,
     Op,
+    Planned,
+    Route,
     Spec,
     Tensor,
     apply,
-    bounded,
     entry_point,
     fetch,
     publish,
 )
-from xops import _checks
-from xops._buckets import MOST_ROWS, OCTAVES, bucket, result_bucket, vector
+from xops import _checks, _u64
+from xops._buckets import COARSE, MOST_ROWS, OCTAVES, bucket, pack_and_crop, padded
 from xops._checks import INT64
 from xops._durations import checks
-from xops._durations import scale_kernels as kernels
 from xops._durations.standard import scale as standard
-from xops._padding import padded, padded_axes
+from xops._kernels import index_dtype
 
 _ZERO = np.zeros((), np.float32)
 
@@ -66,6 +69,41 @@ def scale_durations(
     return apply(SCALE, ScaleArgs(durations, scale, rounding, min_duration, check))[0]
 
 
+def _kernel(
+    durations: jax.Array, scale: jax.Array, minimum: jax.Array, rounding: str, with_status: bool
+) -> tuple[jax.Array, ...]:
+    """The counts, and as a status, whether the input was good."""
+    durations, scale = (lax.stop_gradient(x.astype(jnp.float32)) for x in (durations, scale))
+    scale = _per_token(scale, durations)
+    product = durations * scale
+    is_good = jnp.all((durations >= 0) & (scale >= 0) & (product < 2.0**31)) & (minimum >= 0)
+    scaled = jnp.where((scale > 0) & (product > 0), jnp.minimum(product, checks.LONGEST), 0)
+    if rounding == "cumulative":
+        counts = jnp.diff(_u64.rounded_running_sum(scaled, jnp.round), prepend=jnp.uint32(0))
+        counts = _with_minimum(counts, durations > 0, jnp.maximum(minimum, 0).astype(jnp.uint32))
+    elif rounding == "half_up":
+        counts = jnp.floor(scaled + 0.5)
+    else:
+        counts = jnp.ceil(scaled) if rounding == "ceil" else jnp.round(scaled)
+    counts = counts.astype(index_dtype())
+    counts = jnp.where(durations > 0, jnp.maximum(counts, minimum.astype(counts.dtype)), counts)
+    return (counts, is_good) if with_status else (counts,)
+
+
+def _with_minimum(counts: jax.Array, real: jax.Array, minimum: jax.Array) -> jax.Array:
+    """Keeps each row's total. A short token takes its frames from the tokens that follow it, or at
+    the row's end from those before. If the minimum does not fit, every real token gets just that.
+    """
+    ends, tokens = (jnp.cumsum(x, -1, dtype=jnp.uint32) for x in (counts, real))
+    # The frames that the tokens so far have above their minimum, which must never fall.
+    fits = minimum <= ends[..., -1:] // jnp.maximum(tokens[..., -1:], 1)
+    spare = jnp.where(fits, ends - jnp.minimum(ends, minimum * tokens), 0)
+    spare = jnp.minimum(lax.cummax(spare, spare.ndim - 1), spare[..., -1:])
+    # A total of 2**32 frames or more has wrapped, and cannot be kept.
+    has_wrapped = (ends < counts).any(-1, keepdims=True)
+    return jnp.where(has_wrapped, counts, jnp.diff(spare, prepend=jnp.uint32(0)) + minimum * real)
+
+
 def _read(args: ScaleArgs) -> tuple[Array, Array, Array]:
     durations, minimum = checks.durations_array(args.durations), args.min_duration
     scale = _checks.as_array("scale", args.scale)
@@ -87,7 +125,7 @@ def _read(args: ScaleArgs) -> tuple[Array, Array, Array]:
     return durations, scale, minimum
 
 
-def _single(x: Array) -> Array:
+def _as_float32(x: Array) -> Array:
     if not isinstance(x, np.ndarray) or x.dtype == np.float32:
         return x
     if x.dtype != np.float64 or (not x.ndim and -1e38 < x.item() < 1e38):
@@ -111,34 +149,20 @@ def _refuse_bad(durations: np.ndarray, scale: np.ndarray) -> None:
     bad = ~((scale >= 0) & np.isfinite(scale))
     if bad.any():
         index = _checks.first_where(bad)
-        where = _checks.place("scale", index)
+        where = _checks.entry("scale", index)
         raise ValueError(f"{where} is {scale[index]}; expected a finite number, 0 or more.")
     largest = (durations.astype(np.float64) * _per_token(scale, durations)).max()
     if largest > checks.MOST_FRAMES:
         raise ValueError(f"durations * scale reaches {largest:g}; expected under 2**31 frames.")
 
 
-def _per_token(scale: np.ndarray, durations: np.ndarray) -> np.ndarray:
+def _per_token(scale: Array, durations: Array) -> Array:
     return scale[..., None] if 0 < scale.ndim < durations.ndim else scale
 
 
-@bounded(256, typed=True)
-def _plain_options(scale: float, rounding: str, minimum: int) -> tuple[Array, Array]:
-    _, factor, least = _read(ScaleArgs([], scale, rounding, minimum, check=False))
-    return _single(factor), least
-
-
-def _plan(args: ScaleArgs) -> Call:
-    if (
-        type(args.scale) in (int, float)
-        and type(args.min_duration) is int
-        and type(args.rounding) is str
-    ):
-        durations = checks.durations_array(args.durations)
-        scale, minimum = _plain_options(args.scale, args.rounding, args.min_duration)
-    else:
-        durations, scale, minimum = _read(args)
-    durations, scale = _single(durations), _single(scale)
+def _exact_call(args: ScaleArgs) -> Call:
+    durations, scale, minimum = _read(args)
+    durations, scale = _as_float32(durations), _as_float32(scale)
     on_host = type(durations) is type(scale) is np.ndarray
     if args.check and on_host:
         _refuse_bad(durations, scale)
@@ -148,11 +172,11 @@ def _plan(args: ScaleArgs) -> Call:
 
     def check(is_good: np.ndarray) -> None:
         if not is_good:
-            _refuse_bad(_single(fetch(durations)), _single(fetch(scale)))
+            _refuse_bad(_as_float32(fetch(durations)), _as_float32(fetch(scale)))
 
     in_kernel = bool(args.check) and not on_host
     return Call(
-        kernels.scale,
+        _kernel,
         (durations, scale, minimum),
         (args.rounding, in_kernel),
         check=check if in_kernel else None,
@@ -160,23 +184,18 @@ def _plan(args: ScaleArgs) -> Call:
     )
 
 
-def _eager(args: ScaleArgs) -> Call:
-    call = _plan(args)
+def _plan(args: ScaleArgs, route: Route) -> Planned:
+    call = _exact_call(args)
     durations, scale, minimum = call.arrays
-    shape, count = durations.shape, math.prod(durations.shape)
-    if not 0 < count < MOST_ROWS:
+    shape = durations.shape
+    if route is Route.TRACE or not 0 < math.prod(shape) < MOST_ROWS:
         return call
-    if args.rounding != "cumulative" and not scale.ndim:
-        size = result_bucket(count, INT64.itemsize, OCTAVES, 256)
-        first, last, rows = vector(durations, size)
-        counts = None if last is None else np.array((rows, count), np.int32)
-        arrays = (first, last, counts, scale, minimum)
-        return Call(kernels.scale_flat, arrays, (size, *call.static), [(shape, INT64)], call.check)
-    batch = len(shape) - 1
-    axes = padded_axes(shape, batch, batch, bucket(shape[-1], OCTAVES, 16 if count < 4096 else 1))
+    tokens = bucket(shape[-1], OCTAVES, 16 if math.prod(shape) < 4096 else 1)
+    buckets = {0: bucket(shape[0], COARSE), len(shape) - 1: tokens}
     # An axis that the scale is broadcast along keeps its length of 1.
-    scale_axes = tuple([size if n > 1 else None for size, n in zip(axes, scale.shape)])  # noqa: B905
-    return padded(call, [axes, scale_axes or None, None], [(shape, INT64, len(shape))])
+    scale_buckets = {i: n for i, n in buckets.items() if i < scale.ndim and scale.shape[i] > 1}
+    arrays = (padded(durations, buckets), padded(scale, scale_buckets), minimum)
+    return pack_and_crop(call._replace(arrays=arrays, results=[(shape, INT64)]), [shape], route)
 
 
 def _on_rows(args: ScaleArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
@@ -192,9 +211,8 @@ SCALE: Op = publish(
         ScaleArgs,
         _plan,
         lambda args: [Spec(_read(args)[0].shape, INT64)],
-        indices=(0,),
-        eager=_eager,
-        on_rows=_on_rows,
         decomposition=standard.scale_durations,
+        on_rows=_on_rows,
+        indices=(0,),
     )
 )

@@ -2,31 +2,44 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from interop._extend import (
     Array,
-    Buffer,
     Call,
     LocalCall,
     Op,
+    Planned,
+    Route,
+    Size,
     Spec,
     Tensor,
+    Tuning,
+    aligned_empty,
     apply,
     entry_point,
     fetch,
+    pooled_rows,
     publish,
+    run_on_cpu,
 )
 from xops import _checks
-from xops._buckets import COARSE, MOST_ROWS, OCTAVES, bucket, vector
-from xops._durations import search_bucket_kernels as bucket_kernels
-from xops._durations import search_cpu as cpu
-from xops._durations import search_kernels as kernels
-from xops._durations.kernels import MOST_FRAMES
-from xops._spans import Span, span
+from xops._buckets import FINE, MOST_ROWS, OCTAVES, bucket, pack_and_crop, padded
+from xops._durations.segments import MOST_FRAMES, whole
+from xops._durations.viterbi import BLOCK, best_paths, blocks_for
+from xops._kernels import index_dtype, over_batch, take, widened
+
+FOUND, BAD_LENGTHS, BAD_SCORE, NO_PATH = range(4)
+"""An example's status."""
+
+_GROUP_EXAMPLES, _GROUP_TOKENS = 16, 1024
+_FEWEST_GROUPED_TOKENS = 32
 
 
 class SearchArgs(NamedTuple):
@@ -64,6 +77,59 @@ def monotonic_durations(
     return apply(SEARCH, SearchArgs(scores, token_lengths, frame_lengths, check))[0]
 
 
+def _kernel(
+    scores: jax.Array,
+    token_lengths: jax.Array | None,
+    frame_lengths: jax.Array | None,
+    length: jax.Array | None,
+    width: jax.Array | None,
+    with_status: bool,
+) -> tuple[jax.Array, ...]:
+    """In a bucket, `length` and `width` are the true L and T."""
+    *batch, frame_capacity, token_capacity = scores.shape
+    sizes = (token_capacity, frame_capacity) if length is None else (width, length)
+    tokens, frames, are_bad = _usable_lengths(token_lengths, frame_lengths, sizes, batch)
+
+    def example(scores: jax.Array, tokens: jax.Array, frames: jax.Array) -> tuple[Any, ...]:
+        token = lax.iota(jnp.int32, token_capacity)
+        if 0 in scores.shape:
+            return token * 0, False, 0.0
+        token_frames, blocks = jnp.where(token < tokens, frames, 0), blocks_for(frame_capacity)
+        counts, sums = best_paths(scores, token, token_frames, tokens[None] - 1, blocks)
+        return counts, ~(sums < jnp.inf).all(), take(sums, tokens - 1)
+
+    counts, *outcome = over_batch(example, len(batch))(lax.stop_gradient(scores), tokens, frames)
+    status = _status(jnp, tokens, are_bad, *outcome)
+    durations = jnp.where(status[..., None] == FOUND, counts, 0).astype(index_dtype())
+    return (durations, status) if with_status else (durations,)
+
+
+def _status(xp: Any, tokens: Array, are_bad: Array, has_bad_score: Array, total: Array) -> Array:
+    problems = [are_bad, has_bad_score, (tokens > 0) & (total == -np.inf)]
+    return xp.select(problems, [BAD_LENGTHS, BAD_SCORE, NO_PATH], FOUND).astype(np.int8)
+
+
+def _are_bad(tokens: Array, frames: Array, width: Size, length: Size) -> Array:
+    has_no_token = (tokens == 0) & (frames > 0) & (width > 0)
+    return (tokens < 0) | (tokens > width) | (frames < tokens) | (frames > length) | has_no_token
+
+
+def _usable_lengths(
+    tokens: jax.Array | None, frames: jax.Array | None, sizes: Sequence[Size], batch: Sequence[int]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Both lengths as int32, which are 0 in an example that cannot be searched, and which are."""
+
+    def as_int32(lengths: jax.Array | None, default: jax.Array) -> jax.Array:
+        x = default if lengths is None else widened(lengths)
+        counts = whole(x).astype(jnp.int32)
+        return jnp.broadcast_to(jnp.where(counts == x, counts, -1), batch)
+
+    width, length = (jnp.asarray(size, jnp.int32) for size in sizes)
+    tokens, frames = as_int32(tokens, width), as_int32(frames, length)
+    are_bad = _are_bad(tokens, frames, width, length)
+    return jnp.where(are_bad, 0, tokens), jnp.where(are_bad | (tokens == 0), 0, frames), are_bad
+
+
 def _read_lengths(name: str, value: Any, scores: Array) -> Array | None:
     if value is None:
         return None
@@ -95,12 +161,12 @@ def _refuse_lengths(args: SearchArgs, index: tuple[int, ...]) -> None:
     *_, length, width = args.scores.shape
     found = []
     for name, most, axis in (("token_lengths", width, "T"), ("frame_lengths", length, "L")):
-        given = np.asarray(most if getattr(args, name) is None else fetch(getattr(args, name)))
-        place = index if given.ndim else ()
-        found.append(given[place].item())
+        lengths = np.asarray(most if getattr(args, name) is None else fetch(getattr(args, name)))
+        at = index if lengths.ndim else ()
+        found.append(lengths[at].item())
         if not 0 <= found[-1] <= most or found[-1] % 1:
             raise ValueError(
-                f"{_checks.place(name, place)} is {found[-1]}; expected a whole number from 0 to "
+                f"{_checks.entry(name, at)} is {found[-1]}; expected a whole number from 0 to "
                 f"{axis} = {most}, since scores is (*batch, L, T). For (B, T, L), pass scores.mT."
             )
     tokens, frames = map(int, found)
@@ -112,15 +178,15 @@ def _refuse_lengths(args: SearchArgs, index: tuple[int, ...]) -> None:
 
 
 def _verify(args: SearchArgs, status: np.ndarray) -> None:
-    if not status.any():
-        return
     batch = args.scores.shape[:-2]
     status = status.ravel()[: math.prod(batch)].reshape(batch)
-    index = _checks.first_where(status != kernels.FINE)
-    if status[index] == kernels.BAD_LENGTHS:
+    if not status.any():
+        return
+    index = _checks.first_where(status != FOUND)
+    if status[index] == BAD_LENGTHS:
         _refuse_lengths(args, index)
     where = _checks.row("scores", index)
-    if status[index] == kernels.BAD_SCORE:
+    if status[index] == BAD_SCORE:
         raise ValueError(
             f"{where} holds NaN or +inf within its lengths, or its sums overflow; expected "
             "finite numbers or -inf. If that is padding, pass token_lengths and frame_lengths."
@@ -129,10 +195,6 @@ def _verify(args: SearchArgs, status: np.ndarray) -> None:
         f"{where} allows no path: each one meets -inf, or its sum overflows. Expected a "
         "path from the first frame and token to the last. Forbid fewer cells, or check the lengths."
     )
-
-
-def _check(args: SearchArgs) -> Callable[[np.ndarray], None] | None:
-    return functools.partial(_verify, args) if args.check else None
 
 
 def _as_int32(lengths: Array) -> Array:
@@ -158,80 +220,91 @@ def _refuse_host_lengths(args: SearchArgs) -> None:
         tokens = np.clip(_as_int32(frames), 0, width)
     if type(frames) is not np.ndarray:
         frames = np.clip(_as_int32(tokens), 0, length)
-    t, f = _as_int32(tokens), _as_int32(frames)
-    is_bad = (t < 0) | (t > width) | (f < t) | (f > length) | ((t == 0) & (f > 0) & (width > 0))
-    is_bad = np.broadcast_to(is_bad, batch)
+    is_bad = np.broadcast_to(_are_bad(_as_int32(tokens), _as_int32(frames), width, length), batch)
     if is_bad.any():
         known = args._replace(token_lengths=tokens, frame_lengths=frames)
         _refuse_lengths(known, _checks.first_where(is_bad))
 
 
-def _plan(args: SearchArgs) -> Call:
+def _plan(args: SearchArgs, route: Route) -> Planned:
     args = _read(args)
-    if args.check:
+    *batch, length, width = args.scores.shape
+    is_bucketed = route is not Route.TRACE and 0 < math.prod(args.scores.shape) < MOST_ROWS
+    if is_bucketed and route is Route.HOST and width >= _FEWEST_GROUPED_TOKENS:
+        return [_search_in_groups(args)]
+    if args.check and route is Route.TRACE:
         _refuse_host_lengths(args)
-    return Call(
-        kernels.search,
-        (args.scores, _as_int32(args.token_lengths), _as_int32(args.frame_lengths)),
-        (args.check,),
-        check=_check(args),
-        output_sharding=(*range(args.scores.ndim - 2), None),
-    )
+    lengths = [_as_int32(args.token_lengths), _as_int32(args.frame_lengths)]
+    check = functools.partial(_verify, args) if args.check else None
+    if not is_bucketed:
+        arrays, sharding = (args.scores, *lengths, None, None), (*range(len(batch)), None)
+        return Call(_kernel, arrays, (args.check,), check=check, output_sharding=sharding)
+    # On a GPU each spare block of frames costs launches, but a spare token or example next to
+    # nothing. So where their memory is small, usual batches share the buckets of those.
+    blocks = blocks_for(length)
+    frames = BLOCK * bucket(blocks, FINE if blocks > 16 else OCTAVES)
+    is_usual = route is Route.DEVICE and frames <= 2048 and len(batch) == 1 and batch[0] > 8
+    tokens = bucket(width, OCTAVES, 256 if is_usual else 16)
+    examples = {0: bucket(batch[0], OCTAVES, 32 if is_usual else 1)} if batch else {}
+    scores = padded(args.scores, examples | {len(batch): frames, len(batch) + 1: tokens}, None)
+    lengths = [x if x is None or not x.ndim else padded(x, examples, None) for x in lengths]
+    results = [((*batch, width), _checks.INT64)]
+    call = Call(_kernel, (scores, *lengths, length, width), (args.check,), results, check)
+    return pack_and_crop(call, [(*batch, width)], route)
 
 
-def _vector(lengths: Array, most: int, rows: int) -> tuple[Array, Array | None, int]:
-    lengths = np.array(most, np.int32) if lengths is None else _as_int32(lengths)
-    if lengths.ndim:
-        return vector(lengths, rows)
-    return lengths if type(lengths) is Buffer else np.full(rows, lengths), None, 0
+def _search_in_groups(args: SearchArgs) -> np.ndarray:
+    """For the CPU: examples of about as many frames, side by side in one matrix.
 
-
-def _span(scores: Array, shared: int = 0) -> Span | None:
-    examples, (length, width) = math.prod(scores.shape[:-2]), scores.shape[-2:]
-    if not length or not 0 < examples * (length + kernels.BLOCK) * width < 2 * MOST_ROWS:
-        return None
-    return span(scores, scores.ndim - 2, shared)
-
-
-def _eager(args: SearchArgs) -> Call | None:
-    args = _read(args)
-    memory = _span(args.scores)
-    if memory is None:
-        return None
+    A group stays in cache and has no padding: 5 ms against 23 for (32, 800, 160).
+    """
     *batch, length, width = args.scores.shape
-    examples = math.prod(batch)
-    # A spare block costs launches, and a spare lane next to nothing. So the blocks have the finer
-    # bucket, and the lanes are about as many as the windows could hold, which adds few programs.
-    blocks = bucket(kernels.blocks_for(length), COARSE, 2)
-    most = 3 * min(memory.first.shape[0], examples * length * width) // (blocks * kernels.BLOCK)
-    lanes = bucket(max(examples * (width + 1), most), OCTAVES, 256)
-    buckets = bucket_kernels.Buckets(bucket(examples, OCTAVES, 32), lanes, blocks)
-    *tokens, token_count = _vector(args.token_lengths, width, buckets.rows)
-    *frames, frame_count = _vector(args.frame_lengths, length, buckets.rows)
-    sizes = (examples, length, width, memory.size, memory.origin, *memory.strides)
-    return Call(
-        bucket_kernels.search_in_buckets,
-        (np.array((*sizes, token_count, frame_count), np.int32), *memory[:2], *tokens, *frames),
-        (args.scores.dtype, buckets, args.check),
-        [((*batch, width), _checks.INT64)],
-        _check(args),
-    )
-
-
-def _on_cpu(args: SearchArgs) -> list[np.ndarray] | None:
-    args = _read(args)
-    *batch, length, width = args.scores.shape
-    memory = _span(args.scores, cpu.RUN) if width >= cpu.FEWEST_TOKENS else None
-    if memory is None:
-        return None
     tokens, frames = (
         np.broadcast_to(most if x is None else _as_int32(x), batch).ravel()
         for x, most in ((args.token_lengths, width), (args.frame_lengths, length))
     )
-    durations, status = cpu.search(args.scores, memory, tokens, frames)
+    are_bad, indices = _are_bad(tokens, frames, width, length), list(np.ndindex(*batch))
+    columns = bucket(max(width, min(len(tokens) * width, _GROUP_TOKENS)), OCTAVES)
+    capacity = BLOCK * bucket(blocks_for(length), OCTAVES, 16)
+    dtype = _checks.at_least_float32(args.scores.dtype)
+    durations = aligned_empty((len(tokens), width), _checks.INT64)
+    has_bad_score, totals = np.zeros(len(tokens), bool), np.zeros(len(tokens), dtype)
+
+    matrix = pooled_rows(capacity, capacity, (columns,), dtype)
+    longest_first = [i for i in np.argsort(-frames).tolist() if tokens[i] and not are_bad[i]]
+    for group in _groups(longest_first, tokens.tolist(), columns):
+        token, token_frames = np.zeros((2, columns), np.int32)
+        ends = tokens[group].cumsum()
+        parts = [slice(end - tokens[i], end) for i, end in zip(group, ends, strict=True)]
+        for i, part in zip(group, parts, strict=True):
+            matrix[: frames[i], part] = args.scores[indices[i]][: frames[i], : tokens[i]]
+            token[part], token_frames[part] = np.arange(tokens[i]), frames[i]
+        last_columns = np.full(_GROUP_EXAMPLES, -1, np.int32)
+        last_columns[: len(group)] = ends - 1
+        blocks = np.array(blocks_for(token_frames[0]), np.int32)
+        arrays = (matrix, token, token_frames, last_columns, blocks)
+        counts, sums = run_on_cpu(Call(best_paths, arrays, tuning=Tuning(reads=0)))
+        for i, part in zip(group, parts, strict=True):
+            durations[i, : tokens[i]], durations[i, tokens[i] :] = counts[part], 0
+            has_bad_score[i], totals[i] = not sums[part].max() < np.inf, sums[part][-1]
+
+    status = _status(np, tokens, are_bad, has_bad_score, totals)
     if args.check:
         _verify(args, status)
-    return [durations.reshape(*batch, width)]
+    durations[(status != FOUND) | (tokens == 0)] = 0
+    return durations.reshape(*batch, width)
+
+
+def _groups(order: list[int], tokens: list[int], columns: int) -> Iterator[list[int]]:
+    group: list[int] = []
+    used = 0
+    for example in order:
+        if used + tokens[example] > columns or len(group) == _GROUP_EXAMPLES:
+            yield group
+            group, used = [], 0
+        group.append(example)
+        used += tokens[example]
+    yield group
 
 
 def _abstract_eval(args: SearchArgs) -> list[Spec]:
@@ -243,8 +316,12 @@ def _runtime_assert(args: SearchArgs, results: Any) -> tuple[Any, str] | None:
     if not args.check:
         return None
     complaint = "A row has NaN, +inf, a bad length, fewer frames than tokens or no allowed path."
-    scores, *lengths = _plan(args).arrays
-    return kernels.were_found(results[0], scores.shape[-2], *lengths), complaint
+    scores, *lengths = SEARCH.traced(args).arrays[:3]
+    *batch, length, width = scores.shape
+    lengths = [x if x is None else jnp.asarray(x) for x in lengths]
+    _, frames, are_bad = _usable_lengths(lengths[0], lengths[1], (width, length), batch)
+    # An example that was refused is left with zeros.
+    return (~are_bad & (results[0].sum(-1) == frames)).all(), complaint
 
 
 def _on_rows(args: SearchArgs, local: Callable[[Any], Any], first_row: int) -> LocalCall | None:
@@ -261,10 +338,8 @@ SEARCH: Op = publish(
         SearchArgs,
         _plan,
         _abstract_eval,
-        indices=(0,),
-        eager=_eager,
-        cpu=_on_cpu,
-        on_rows=_on_rows,
         runtime_assert=_runtime_assert,
+        on_rows=_on_rows,
+        indices=(0,),
     )
 )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, ParamSpec
 from interop._extend import (
     Array,
     Call,
+    Planned,
+    Route,
     Spec,
     Tensor,
     apply,
@@ -16,8 +18,8 @@ from interop._extend import (
 from xops import _checks
 from xops._sampling import checks, cpu, distribution, sample, seeds
 from xops._sampling.batching import Options
-from xops._sampling.buckets import Batch, in_buckets
-from xops._sampling.ops import AS_GRAPH, row_op
+from xops._sampling.buckets import Batch
+from xops._sampling.ops import AS_GRAPH, planned, row_op
 
 P = ParamSpec("P")
 
@@ -186,12 +188,15 @@ def _describe_draw(args: DrawArgs, on_host: bool = False, with_logprobs: bool = 
     return Batch(call, x, batch, (1, 0, 0, 0, 0, *ranks), results)
 
 
-def _plan_draw(args: DrawArgs, with_logprobs: bool = False) -> Call:
-    batch = _describe_draw(args, with_logprobs=with_logprobs)
-    count = checks.read_draws(args.num_samples, args.replace, args.method).samples
-    if args.check and (count is None or (type(count) is int and count > 0)):
-        checks.refuse_before_tracing(batch.data, args.is_probs, None if args.replace else count)
-    return batch.call
+def _plan_draw(args: DrawArgs, route: Route, with_logprobs: bool = False) -> Planned:
+    if route is Route.HOST and with_logprobs:
+        return _draw_with_logprobs_on_cpu(args)
+    batch = _describe_draw(args, route is Route.HOST, with_logprobs)
+    if route is Route.TRACE and args.check:
+        count = checks.read_draws(args.num_samples, args.replace, args.method).samples
+        if count is None or (type(count) is int and count > 0):
+            checks.refuse_before_tracing(batch.data, args.is_probs, None if args.replace else count)
+    return planned(batch, route)
 
 
 def _draw_with_logprobs_on_cpu(args: DrawArgs) -> list[Array]:
@@ -250,10 +255,11 @@ def _describe_filter(args: FilterArgs, on_host: bool = False) -> Batch:
     return Batch(call, x, x.shape[:-1], (1, 0, 0, 0, 0), results)
 
 
-def _eager_filter(args: FilterArgs) -> Call:
-    batch = _describe_filter(args)
-    checks.refuse_bad_options(Options(*batch.call.arrays[1:]))
-    return in_buckets(batch) or batch.call
+def _plan_filter(args: FilterArgs, route: Route) -> Planned:
+    batch = _describe_filter(args, route is Route.HOST)
+    if route is Route.DEVICE:
+        checks.refuse_bad_options(Options(*batch.call.arrays[1:]))
+    return planned(batch, route)
 
 
 def logits_spec(args: Any) -> list[Spec]:
@@ -278,7 +284,6 @@ DRAW_WITH_LOGPROBS = row_op(
     indices=(0,),
     runtime_assert=_assert_drawn,
     plan=functools.partial(_plan_draw, with_logprobs=True),
-    cpu=_draw_with_logprobs_on_cpu,
 )
 LOGPROBS = row_op(
     "logprobs", LogprobArgs, _describe_logprobs, _logprob_specs, wrt=("x", "temperature")
@@ -289,5 +294,5 @@ FILTER = row_op(
     _describe_filter,
     logits_spec,
     wrt=("logits", "temperature"),
-    eager=_eager_filter,
+    plan=_plan_filter,
 )

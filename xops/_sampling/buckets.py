@@ -1,4 +1,4 @@
-"""Rounds a batch up to a bucket, so that a server's changing batch shares a few programs."""
+"""Says which sizes of a sampler's call vary, so that a server's batches share a few programs."""
 
 import dataclasses
 import math
@@ -7,29 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import (
-    Array,
-    Buffer,
-    Call,
-    Shape,
-    Spec,
-    aligned_empty,
-    bounded,
-    is_inexact,
-    pull_back,
-    row_windows,
-)
-from xops._buckets import FINE, FINEST, OCTAVES, bucket
-from xops._sampling.bucket_kernels import Padding, on_padded
+from interop._extend import Array, Buffer, Call, Route, Shape, bounded, is_inexact, pull_back
+from xops._buckets import FINE, FINEST, OCTAVES, Padded, bucket, pack
 
 FIRST_ROW = -1
-"""The rank that marks the place of a batch's first row."""
+"""In `Batch.ranks`, marks the scalar that holds the number of the call's first row."""
 
 _MANY_ROWS = 256
 # Above this, a padded copy costs more than a program of the batch's own size.
 _MOST_BYTES = 1 << 30
-
-_padding = bounded(1024)(Padding)
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,28 +47,6 @@ def rows_bucket(count: int, on_host: bool) -> int:
     return bucket(count, (22, 32) if count > 32 else OCTAVES)
 
 
-def _pad_on_host(x: np.ndarray, shape: Shape) -> np.ndarray:
-    """As `bucket_kernels` does."""
-    if x.shape == shape:
-        return x
-    padded, count = aligned_empty(shape, x.dtype), len(x)
-    if x.shape[1:] == shape[1:]:
-        padded[:count] = x
-    else:
-        padded[:count, : x.shape[1]] = x
-        padded[:count, x.shape[1] :] = -1 if x.dtype.kind == "i" else x[:, -1:]
-    padded[count:] = padded[count - 1]
-    return padded
-
-
-def reshaped(x: Array, shape: Shape) -> Array:
-    if x.shape == shape:
-        return x
-    if type(x) is not Buffer:
-        return Spec(shape, x.dtype) if isinstance(x, Spec) else x.reshape(shape)
-    return dataclasses.replace(row_windows(x, 1, x.dtype)[0], shape=shape, ndim=len(shape))
-
-
 def flattened(x: np.ndarray, batch: Shape, rank: int) -> np.ndarray:
     """With one axis for the batch, of length 1 if all rows share the values."""
     lead, row = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
@@ -91,68 +55,46 @@ def flattened(x: np.ndarray, batch: Shape, rank: int) -> np.ndarray:
     return x.reshape(math.prod(lead), *row)
 
 
-def in_buckets(batch: Batch) -> Call | None:
-    """The call on a padded batch, or None if it needs a program of its own size."""
+def in_buckets(batch: Batch) -> Call:
+    """The call on a padded batch, unless it needs a program of its own size."""
     call, data, count = batch.call, batch.data, math.prod(batch.shape)
-    on_host = type(data) is np.ndarray
-    size = rows_bucket(count, on_host)
-    # A device batch of 44 rows comes as two windows, as one of 43 does, and so shares its program.
-    is_whole = size == count and (on_host or count > _MANY_ROWS or not count & (count - 1))
-    if is_whole and not (batch.shape[1:] or batch.lengths):
-        return call
+    size = rows_bucket(count, on_host=type(data) is np.ndarray)
     if not 0 < math.prod(data.shape) * data.dtype.itemsize <= _MOST_BYTES:
-        return None
-    sizes: list[int] = []
-    operands: list[Any] = []
-    paddings: list[Padding | None] = []
+        return call
+    arrays: list[Array | Padded] = []
     for i, x in enumerate(call.arrays):
-        rank = batch.ranks[i]
-        paddings += [None]
-        if (
-            x is None
-            or rank == FIRST_ROW
-            or (x.ndim <= rank and i not in batch.lengths and batch.shape)
-        ):
-            operands += [x]
+        rank, length = batch.ranks[i], batch.lengths.get(i)
+        is_shared = x is None or rank == FIRST_ROW or (x.ndim <= rank and batch.shape)
+        if is_shared and (x is None or length is None):
+            arrays.append(x)
             continue
-        rank = rank if rank < x.ndim else x.ndim
+        rank = min(rank, x.ndim)
         lead, row = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
         rows = 1 if lead != batch.shape and math.prod(lead) == 1 else count
-        length = (batch.lengths[i],) if i in batch.lengths else ()
-        shape = (size if rows == count else 1, *length, *row[bool(length) :])
+        shape = (size if rows == count else 1, *(row if length is None else (length, *row[1:])))
         if 0 in row:
-            operands += [np.full(shape, -1).astype(x.dtype)]
-        elif type(x) is not Buffer:
-            operands += [_pad_on_host(flattened(x, batch.shape, rank), shape)]
+            arrays.append(np.full(shape, -1).astype(x.dtype))
+            continue
+        if type(x) is not Buffer:
+            x = flattened(x, batch.shape, rank)
         elif lead != batch.shape and rows > 1:
-            return None
-        elif shape == (rows, *row) and (is_whole or rows == 1):
-            operands += [reshaped(x, shape)]
-        else:
-            columns = row[0] if length else 1
-            first, last, end = row_windows(x, rows * columns, x.dtype)
-            operands += [first, last]
-            sizes += [end, rows, columns]
-            paddings[i] = _padding(shape, bool(length))
-    results = []
-    for row, dtype in batch.results:
-        results += [(batch.shape + row, dtype)]
-    if batch.has_ragged_result:
-        sizes += [count, *batch.results[0][0]]
-    if not sizes:
-        return Call(
-            call.kernel, tuple(operands), call.static, results, call.check, tuning=call.tuning
-        )
-    static = (call.kernel, call.static, tuple(paddings), batch.has_ragged_result)
-    arrays = (np.array(sizes, np.int32), *operands)
-    return Call(on_padded, arrays, static, results, call.check, tuning=call.tuning)
+            return call
+        # Padding repeats the last row: one of zeros is all ties, and would take the rare branch.
+        # Token ids are padded with -1.
+        fills = (None,) if length is None else (None, -1 if x.dtype.kind in "iu" else None)
+        arrays.append(Padded(x, (rows, *row), shape, fills))
+    results = [(batch.shape + row, dtype) for row, dtype in batch.results]
+    crops = [(count, *batch.results[0][0])] if batch.has_ragged_result else []
+    return pack(call._replace(arrays=tuple(arrays), results=results), crops)
 
 
 def gradient_in_buckets(describe: Callable[[Any], Batch]) -> Callable[..., Call | None]:
-    """An `eager_vjp` for the data alone: an option that all rows share would count the padding."""
+    """An `Op.vjp` for the data alone: an option that all rows share would count the padding."""
 
-    def plan(args: Any, wanted: Sequence[str], cotangents: Sequence[Array]) -> Call | None:
-        if tuple(wanted) != args._fields[:1]:
+    def plan(
+        args: Any, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
+    ) -> Call | None:
+        if route is Route.TRACE or tuple(wanted) != args._fields[:1]:
             return None
         batch = describe(args)
         ranks = [len(row) for row, dtype in batch.results if is_inexact(dtype)]

@@ -113,7 +113,7 @@ def refuse_out_of_range(name: str, value: np.ndarray) -> None:
     bad = ~((value >= lowest) & (value <= highest))
     if bad.any():
         index = _checks.first_where(bad)
-        raise ValueError(f"{_checks.place(name, index)} is {value[index]}; expected {expected}.")
+        raise ValueError(f"{_checks.entry(name, index)} is {value[index]}; expected {expected}.")
 
 
 def _with_off(value: Any, off: float) -> Any:

@@ -49,7 +49,7 @@ def _in_slices(batch: Batch, count: int, most: int) -> list[np.ndarray]:
         part = dataclasses.replace(
             batch, call=batch.call._replace(arrays=tuple(given)), data=given[0], shape=(size,)
         )
-        for result, found in zip(results, run_on_cpu(in_buckets(part) or part.call), strict=True):
+        for result, found in zip(results, run_on_cpu(in_buckets(part)), strict=True):
             result[rows] = found
     return [result.reshape(batch.shape + result.shape[1:]) for result in results]
 
@@ -70,7 +70,7 @@ def run(batch: Batch) -> list[np.ndarray]:
     if most < count or is_uneven:
         results = _in_slices(batch, count, most)
     else:
-        results = run_on_cpu(in_buckets(batch) or batch.call)
+        results = run_on_cpu(in_buckets(batch))
     drawn = results[0]
     if call.check is not None and drawn.dtype.kind == "i" and drawn.size:
         firsts = drawn.reshape(count, -1)[:, 0]

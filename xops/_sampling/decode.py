@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import Array, Call, Spec, Tensor, apply, entry_point, fetch
+from interop._extend import Array, Call, Planned, Route, Spec, Tensor, apply, entry_point, fetch
 from xops import _checks
 from xops._results import NextToken
 from xops._sampling import checks, decode_checks, penalties, seeds, step
 from xops._sampling.api import logits_spec
 from xops._sampling.batching import Options
 from xops._sampling.buckets import Batch
-from xops._sampling.ops import AS_GRAPH, row_op
+from xops._sampling.ops import AS_GRAPH, planned, row_op
 from xops._sampling.penalties import Adjustments
 
 _ADJUSTING = ("bias", "repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -234,12 +234,12 @@ def _describe_step(args: StepArgs, on_host: bool = False) -> Batch:
     return Batch(call, x, x.shape[:-1], ranks, results, lengths, is_copied=is_adjusted)
 
 
-def _plan_step(args: StepArgs) -> Call:
-    batch = _describe_step(args)
+def _plan_step(args: StepArgs, route: Route) -> Planned:
+    batch = _describe_step(args, route is Route.HOST)
     # A mask may hide a bad logit from the draw.
-    if args.check and (args.bitmask is None or args.logprobs == "raw"):
+    if route is Route.TRACE and args.check and (args.bitmask is None or args.logprobs == "raw"):
         checks.refuse_before_tracing(batch.data, False, None)
-    return batch.call
+    return planned(batch, route)
 
 
 def _step_specs(args: StepArgs) -> list[Spec]:

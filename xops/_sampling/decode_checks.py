@@ -92,7 +92,7 @@ def refuse_strays(ids: np.ndarray, classes: int) -> None:
     if ids.size and int(ids.max()) >= classes:
         index = _checks.first_where(ids >= classes)
         raise ValueError(
-            f"{_checks.place('generated', index)} is {ids[index]}; expected a token id below "
+            f"{_checks.entry('generated', index)} is {ids[index]}; expected a token id below "
             f"{classes}, or a negative one as padding. Check that the tokenizer is this model's."
         )
 
@@ -175,7 +175,7 @@ def _refuse_stray_biases(ids: Any, classes: int, index: tuple[int, ...] = ()) ->
             _refuse_stray_biases(item, classes, (*index, i))
         elif not 0 <= item < classes:
             raise ValueError(
-                f"{_checks.place('bias', index)} has the token id {item}; expected one from 0 to "
+                f"{_checks.entry('bias', index)} has the token id {item}; expected one from 0 to "
                 f"{classes - 1}. Check that the tokenizer is this model's."
             )
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import Array, Call, Spec, Tensor, apply, entry_point, fetch
+from interop._extend import Array, Call, Planned, Route, Spec, Tensor, apply, entry_point, fetch
 from xops import _checks
 from xops._buckets import COARSE, bucket
 from xops._sampling import checks, decode_checks, seeds, speculative
 from xops._sampling.batching import Options
 from xops._sampling.buckets import Batch
-from xops._sampling.ops import AS_GRAPH, row_op
+from xops._sampling.ops import AS_GRAPH, planned, row_op
 
 
 class DraftArgs(NamedTuple):
@@ -167,17 +167,20 @@ def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
     return Batch(call, x, batch, (2, 1, 2, 0, 0, 0, 0, *ranks), results, lengths, True)
 
 
-def _plan(args: DraftArgs) -> Call:
+def _plan(args: DraftArgs, route: Route) -> Planned:
+    batch = _describe(args, route is Route.HOST)
+    if route is Route.TRACE and args.check:
+        _refuse_first_position(*batch.call.arrays[:3])
+    return planned(batch, route)
+
+
+def _refuse_first_position(x: Array, drafts: Array, q: Array) -> None:
     """A trace reads no status, so the host checks the first position, which is always reached."""
-    call = _describe(args).call
-    x, drafts, q = call.arrays[:3]
-    if args.check:
-        checks.refuse_before_tracing(x[..., :1, :] if type(x) is np.ndarray else x, False, None)
-    if args.check and type(drafts) is type(q) is np.ndarray:
+    checks.refuse_before_tracing(x[..., :1, :] if type(x) is np.ndarray else x, False, None)
+    if type(drafts) is type(q) is np.ndarray:
         firsts = np.broadcast_to(drafts[..., 0], q.shape[:-2])
         for index in map(tuple, np.argwhere(firsts >= 0)):
             _refuse_bad_weights(q[index][0], firsts[index], (*index, 0))
-    return call
 
 
 def _specs(args: DraftArgs) -> list[Spec]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Shape, Spec, Tuning, adapter_of, publish
+from interop._extend import Op, Planned, Route, Shape, Spec, Tuning, adapter_of, publish
 from xops import _checks
 from xops._sampling import cpu
 from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
@@ -44,19 +44,24 @@ def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row:
     return args._replace(**changes)
 
 
+def planned(batch: Batch, route: Route) -> Planned:
+    if route is Route.HOST:
+        return cpu.run(batch)
+    return in_buckets(batch) if route is Route.DEVICE else batch.call
+
+
 def row_op(
     name: str,
     arguments: Any,
     describe: Callable[..., Batch],
     abstract_eval: Callable[[Any], Sequence[Spec]],
     data_rank: int = 1,
-    **given: Any,
+    **fields: Any,
 ) -> Op:
     """`describe(args, on_host)` checks the arguments. The first has `data_rank` axes a row."""
 
-    def eager(args: Any) -> Any:
-        batch = describe(args)
-        return in_buckets(batch) or batch.call
+    def plan(args: Any, route: Route) -> Planned:
+        return planned(describe(args, route is Route.HOST), route)
 
     def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
         batch = args[0].shape[: args[0].ndim - data_rank]
@@ -68,12 +73,6 @@ def row_op(
         may_raise = getattr(args, "check", name == "filter_logits")
         return op, _local_rows(args, batch, local, first_row), may_raise
 
-    hooks: dict[str, Any] = {
-        "eager": eager,
-        "eager_vjp": gradient_in_buckets(describe),
-        "cpu": lambda args: cpu.run(describe(args, on_host=True)),
-        "on_rows": on_rows,
-    }
-    hooks = {"plan": lambda args: describe(args).call, **hooks, **given}
+    hooks = {"plan": plan, "vjp": gradient_in_buckets(describe), "on_rows": on_rows, **fields}
     op = publish(Op(name, arguments, abstract_eval=abstract_eval, **hooks))
     return op

@@ -19,7 +19,8 @@ from interop._extend import (
     key_from,
 )
 from xops import _checks
-from xops._sampling.buckets import FIRST_ROW, reshaped
+from xops._buckets import reshaped
+from xops._sampling.buckets import FIRST_ROW
 from xops._sampling.checks import per_row
 from xops._sampling.random import SeedForm
 

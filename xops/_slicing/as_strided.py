@@ -4,20 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from interop._extend import (
     Array,
     Call,
     Op,
+    Route,
     Spec,
     Tensor,
     apply,
     entry_point,
     extent,
-    is_row_major,
     publish,
 )
 from xops import _checks
-from xops._slicing import bounds, kernels, memory, standard, views
+from xops._slicing import bounds, patterns, standard, views
+from xops._slicing.patterns import Pattern
 
 _MOST_AXES = 32
 
@@ -87,36 +90,43 @@ def _read(x_shape: Sequence[Any], shape: Any, strides: Any, offset: Any) -> tupl
     return shape, tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]), offset
 
 
-def _plan(args: AsStridedArgs) -> Call:
-    x = _checks.as_array("x", args.x)
+def _exact_call(x: Array, args: AsStridedArgs) -> Call:
     shape, strides, offset = _read(x.shape, args.shape, args.strides, args.offset)
-    _checks.refuse_oversize(shape, x.dtype.itemsize, x, memory.REMEDY)
+    _checks.refuse_oversize(shape, x.dtype.itemsize, x, patterns.REMEDY)
     low = bounds.offsets(offset + extent(shape, strides)[0], 2 * math.prod(x.shape))
-    pattern = memory.pattern(shape, strides)
+    pattern = patterns.pattern(shape, strides)
     # Only a gather can do without the size of `x`, which a graph may leave open.
     static = (pattern if all(type(n) is int for n in x.shape) else pattern._replace(overlaps=True),)
-    return Call(kernels.strided, (x, low), static, output_sharding=(None,) * len(shape))
+    return Call(patterns.copy_pattern, (x, low), static, output_sharding=(None,) * len(shape))
 
 
-def _of_row_major(x: Spec, _: Sequence[int], *pattern: Any) -> memory.Part:
+def _in_any_layout(
+    memory: jax.Array, first: jax.Array, low: jax.Array, layout: Pattern, pattern: Pattern
+) -> tuple[jax.Array]:
+    """`pattern` over the tensor that `layout` describes. XLA fuses the two."""
+    (x,) = patterns.copy_pattern(memory, first, layout)
+    return patterns.copy_pattern(x, low, pattern)
+
+
+def _of_row_major(x: Spec, _: Sequence[int], *pattern: Any) -> patterns.Part:
     shape, strides, offset = _read(x.shape, *pattern)
     return offset, shape, strides
 
 
-def _whole(x: Spec, strides: Sequence[int]) -> memory.Part:
+def _whole(x: Spec, strides: Sequence[int]) -> patterns.Part:
     return 0, x.shape, strides
 
 
-def _eager(args: AsStridedArgs) -> Call | None:
+def _plan(args: AsStridedArgs, route: Route) -> Call:
     x = _checks.as_array("x", args.x)
-    if is_row_major(x):
-        return memory.copy_part(_of_row_major, x, args.shape, args.strides, args.offset)
-    part, whole = _plan(args), memory.copy_part(_whole, x)
+    if route is Route.TRACE or patterns.is_row_major(x):
+        return patterns.copy_part(route, _of_row_major, x, *args[1:]) or _exact_call(x, args)
+    part, whole = _exact_call(x, args), patterns.copy_part(route, _whole, x)
     shape = part.static[0].shape
     if whole is None or 0 in shape:
         return part
     arrays, static = (*whole.arrays, part.arrays[1]), (*whole.static, *part.static)
-    return Call(kernels.strided_twice, arrays, static, [(shape, x.dtype)])
+    return Call(_in_any_layout, arrays, static, [(shape, x.dtype)])
 
 
 def _abstract_eval(args: AsStridedArgs) -> list[Spec]:
@@ -130,9 +140,8 @@ AS_STRIDED = publish(
         AsStridedArgs,
         _plan,
         _abstract_eval,
-        ("x",),
-        linear=True,
-        eager=_eager,
         decomposition=standard.as_strided,
+        wrt=("x",),
+        linear=True,
     )
 )

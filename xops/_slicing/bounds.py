@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Spec, fetch
+from interop._extend import Size, Spec, fetch
 from xops._checks import axis_of, integer, is_concrete
 
 Bounds = tuple[Any, Any, Any]
 """Start, end and stride as Python's `slice` takes them."""
 
-Span = tuple[Any, Any, Any]
+Resolved = tuple[Any, Any, Any]
 """Start, size and stride, all in range. With fewer than two elements, the stride is 1."""
 
 # Beyond any size, and still safe to add to in a compiler's int64.
@@ -66,7 +66,7 @@ def read_bounds(ndim: int, axes: Any, starts: Any, ends: Any, strides: Any) -> d
     return found
 
 
-def span(dim: Any, bounds: Bounds) -> Span:
+def resolve(dim: Size, bounds: Bounds) -> Resolved:
     start, end, stride = bounds
     low, high = (0, dim) if stride > 0 else (-1, dim - 1)
     if start is None:
@@ -83,25 +83,25 @@ def span(dim: Any, bounds: Bounds) -> Span:
     return start, size, stride
 
 
-def sliced_shape(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[Any, ...]:
+def sliced_shape(shape: Sequence[Size], found: dict[int, Bounds]) -> tuple[Any, ...]:
     sizes = list(shape)
     for axis, bounds in found.items():
         sizes[axis] = None
         if shape[axis] is not None and not any(isinstance(bound, Spec) for bound in bounds):
             # A size that depends on data refuses to be compared.
             with contextlib.suppress(RuntimeError):
-                sizes[axis] = span(shape[axis], bounds)[1]
+                sizes[axis] = resolve(shape[axis], bounds)[1]
     return tuple(sizes)
 
 
-def from_span(start: int, size: int, stride: int) -> Bounds:
+def from_resolved(start: int, size: int, stride: int) -> Bounds:
     """Bounds that need no clamping, which every framework reads alike."""
     end = start + (size - 1) * stride + (1 if stride > 0 else -1)
     return start, None if stride < 0 and end < 0 else end, stride
 
 
 def in_range(dim: int, bounds: Bounds) -> Bounds:
-    return from_span(*span(dim, bounds))
+    return from_resolved(*resolve(dim, bounds))
 
 
 def covered(start: int | None, end: int | None) -> tuple[int | None, int | None]:
@@ -114,7 +114,7 @@ def covered(start: int | None, end: int | None) -> tuple[int | None, int | None]
     return None if end is None else end + 1, None if start in (None, -1) else start + 1
 
 
-def as_index(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[slice, ...]:
+def as_index(shape: Sequence[Size], found: dict[int, Bounds]) -> tuple[slice, ...]:
     index = [slice(None)] * (max(found) + 1 if found else 0)
     for axis, bounds in found.items():
         # A graph may leave the size open, and so must clamp the bounds anew at each run.
@@ -124,7 +124,7 @@ def as_index(shape: Sequence[Any], found: dict[int, Bounds]) -> tuple[slice, ...
     return tuple(index)
 
 
-def checked_index(dim: Any, axis: int, index: Any) -> Any:
+def checked_index(dim: Size, axis: int, index: Any) -> Any:
     """A concrete index, which is in range unless a graph leaves the size open."""
     if type(index) is not int:
         index = integer("index", index)
@@ -134,12 +134,12 @@ def checked_index(dim: Any, axis: int, index: Any) -> Any:
     return index
 
 
-def position(dim: Any, axis: int, index: Any) -> Any:
+def position(dim: Size, axis: int, index: Any) -> Any:
     """The same, counted from the front."""
     index = checked_index(dim, axis, index)
     return index + dim if type(dim) is type(index) is int and index < 0 else index
 
 
-def offsets(values: Any, largest: Any) -> np.ndarray:
+def offsets(values: Any, largest: Size) -> np.ndarray:
     """Positions as an array, which is an argument of the kernel and so needs no new program."""
     return np.array(values, np.int64 if type(largest) is int and largest >= 1 << 31 else np.int32)

@@ -7,8 +7,8 @@ import numpy as np
 from interop._extend import StandardOps, Symbol, Tensor
 from xops import _checks, _standard
 from xops._checks import INT64
+from xops._kernels import fill_value
 from xops._slicing import bounds
-from xops._slicing.kernels import fill_value
 from xops._standard import (
     MOST_INDEXED,
     at_most,
@@ -37,7 +37,7 @@ def _by_constants(xp: StandardOps, x: Tensor, axis: int, entry: bounds.Bounds) -
 
 
 def _by_tensors(xp: StandardOps, x: Tensor, axis: int, entry: bounds.Bounds) -> Tensor:
-    """`bounds.span` at run time, and a gather."""
+    """`bounds.resolve` at run time, and a gather."""
     size, stride = xp.constant(xp.shape(x)[axis]), integer(xp, entry[2])
     if not is_constant(entry[2]):
         stride = xp.insist(lambda: ~(stride == 0), "strides must not be 0.", stride)
@@ -61,8 +61,8 @@ def _by_tensors(xp: StandardOps, x: Tensor, axis: int, entry: bounds.Bounds) -> 
 
 def strided_slice(xp: StandardOps, args: Any) -> list[Tensor]:
     x = xp.movable(tensor(xp, args.x))
-    given = (_entries(xp, values) for values in (args.starts, args.ends, args.strides))
-    for axis, entry in bounds.read_bounds(x.ndim, args.axes, *given).items():
+    lists = (_entries(xp, values) for values in (args.starts, args.ends, args.strides))
+    for axis, entry in bounds.read_bounds(x.ndim, args.axes, *lists).items():
         size = xp.shape(x)[axis]
         if type(size) is int and is_constant(entry):
             entry = bounds.in_range(size, entry)

@@ -33,7 +33,7 @@ def _slice(entries: dict[int, bounds.Bounds]) -> list[_Node]:
 
 
 def _fixed_bounds(spec: SliceSpec, axis: int) -> bounds.Bounds:
-    return bounds.from_span(spec.start[axis], spec.size[axis], spec.stride[axis])
+    return bounds.from_resolved(spec.start[axis], spec.size[axis], spec.stride[axis])
 
 
 def _fixed_nodes(spec: SliceSpec) -> list[_Node]:

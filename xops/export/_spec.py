@@ -52,9 +52,9 @@ def _sizes(shape: Sequence[int | None]) -> tuple[int, ...]:
     return sizes
 
 
-def _span(dim: int, entry: bounds.Bounds) -> bounds.Span:
+def _resolve(dim: int, entry: bounds.Bounds) -> bounds.Resolved:
     if dim != OPEN:
-        return bounds.span(dim, entry)
+        return bounds.resolve(dim, entry)
     start, _, stride = entry
     return (0 if stride > 0 else -1) if start is None else start, OPEN, stride
 
@@ -63,10 +63,10 @@ def _spec(
     shape: tuple[int, ...], found: dict[int, bounds.Bounds], dropped: int | None = None
 ) -> SliceSpec:
     entries = [found.get(axis, WHOLE) for axis in range(len(shape))]
-    spans = list(map(_span, shape, entries))
+    resolved = list(map(_resolve, shape, entries))
     if dropped is not None:
-        spans[dropped] = (entries[dropped][0], 1, 1)
-    start, size, stride = (tuple(span[field] for span in spans) for field in range(3))
+        resolved[dropped] = (entries[dropped][0], 1, 1)
+    start, size, stride = (tuple(axis[field] for axis in resolved) for field in range(3))
     kept = tuple(n for axis, n in enumerate(size) if axis != dropped)
     if OPEN not in shape:
         return SliceSpec(shape, start, size, stride, kept)

@@ -42,8 +42,8 @@ def _near(n: int) -> int:
     return max(min(n, _FAR), -_FAR)
 
 
-def _span(do: _Sizes, dim: Any, entry: Bounds) -> tuple[Any, Any]:
-    """The start and the size of `bounds.span`, at run time."""
+def _resolve(do: _Sizes, dim: Any, entry: Bounds) -> tuple[Any, Any]:
+    """The start and the size of `bounds.resolve`, at run time."""
     if entry == WHOLE:
         return 0, dim
     stride = _near(entry[2])
@@ -68,7 +68,7 @@ def _add_open(network: Any, tensor: Any, spec: SliceSpec) -> Any:
     starts, sizes = list(spec.start), list(spec.size)
     for axis, entry in enumerate(entries):
         if spec.input_shape[axis] == OPEN and axis != dropped:
-            starts[axis], sizes[axis] = _span(do, do.of(tensor, axis), entry)
+            starts[axis], sizes[axis] = _resolve(do, do.of(tensor, axis), entry)
         elif starts[axis] < 0:
             starts[axis] = do("SUM", do.of(tensor, axis), starts[axis])
     unset = (0,) * len(sizes)

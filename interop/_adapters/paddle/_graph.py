@@ -101,7 +101,7 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     if not wanted:
         return _without_gradients(_operator(op, args))
     template, ctx = Template(args, is_symbolic), StaticPyLayerContext()
-    places = template.fill(itertools.count())
+    inputs = template.fill(itertools.count())
     inexact = [is_inexact(r.dtype) for r in op.result_specs(describe_arguments(args, is_symbolic))]
 
     def forward(*values: Any) -> Any:
@@ -112,8 +112,8 @@ def record(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     def backward(*cotangents: Any) -> Any:
         live = list(itertools.compress(cotangents, inexact))
         packed = vjp_arguments(op, template.fill(ctx.saved_tensor()), wanted, live)
-        found = dict(zip((places[i] for i in wanted), _operator(VJP, packed), strict=True))
-        return [found.get(place) for place in range(len(template.tensors))]
+        found = dict(zip((inputs[i] for i in wanted), _operator(VJP, packed), strict=True))
+        return [found.get(number) for number in range(len(template.tensors))]
 
     results = paddle.static.nn.static_pylayer(forward, template.tensors, backward)
     results = results if isinstance(results, list | tuple) else [results]

@@ -45,7 +45,7 @@ _DETERMINISTIC = "FLAGS_cudnn_deterministic"
 
 @dataclasses.dataclass
 class _Import:
-    tensor: Any
+    tensor: paddle.Tensor
     form: tuple[Any, ...]
 
 
@@ -56,7 +56,7 @@ def owns(cls: type) -> bool:
     return issubclass(cls, (paddle.Tensor, paddle.pir.Value))
 
 
-def _dtype(x: Any) -> np.dtype:
+def _dtype(x: paddle.Tensor) -> np.dtype:
     if x.dtype not in _NUMPY_DTYPE:
         raise unsupported_dtype(x.dtype)
     return _NUMPY_DTYPE[x.dtype]
@@ -67,7 +67,7 @@ def _require(dtype: np.dtype) -> None:
         raise unsupported_dtype(dtype, "Paddle")
 
 
-def spec(x: Any) -> Spec:
+def spec(x: paddle.Tensor) -> Spec:
     return Spec(tuple([None if n < 0 else n for n in x.shape]), _dtype(x))
 
 
@@ -77,16 +77,16 @@ def _name(place: Any) -> str:
     return f"cuda:{place.gpu_device_id()}" if place.is_gpu_place() else str(place)
 
 
-def device(x: Any) -> str:
+def device(x: paddle.Tensor) -> str:
     _refuse_symbol(x)
     return _name(x.place)
 
 
-def is_symbolic(x: Any) -> bool:
+def is_symbolic(x: paddle.Tensor) -> bool:
     return isinstance(x, paddle.pir.Value)
 
 
-def _refuse_symbol(x: Any) -> None:
+def _refuse_symbol(x: paddle.Tensor) -> None:
     if is_symbolic(x):
         raise TypeError(
             "A value of a static Paddle graph has no memory; expected an eager tensor. "
@@ -98,7 +98,7 @@ def in_cuda_graph(device: str) -> bool:
     return device != "cpu" and paddle.device.is_current_stream_capturing()
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: paddle.Tensor) -> np.ndarray:
     if device(x) != "cpu":
         if in_cuda_graph(device(x)):
             raise would_wait()
@@ -119,17 +119,17 @@ def host_refusal(array: np.ndarray) -> str | None:
     return strides_refusal(array)
 
 
-def from_host(array: np.ndarray) -> Any:
+def from_host(array: np.ndarray) -> paddle.Tensor:
     """Not by DLPack: see `adopt`. And NumPy's deleter can deadlock a static graph's threads."""
     _require(array.dtype)
     if not array.size:
         return empty(array.shape, array.dtype, "cpu")[0]
     if not array.flags.c_contiguous:
         strides = [stride // array.itemsize for stride in array.strides]
-        span = array_at(
+        flat = array_at(
             address_of(array), (1 + extent(array.shape, strides)[1],), array.dtype, array
         )
-        return paddle.as_strided(from_host(span), list(array.shape), strides)
+        return paddle.as_strided(from_host(flat), list(array.shape), strides)
     if array.dtype in _FLOAT8:
         return from_host(array.view(np.uint8)).view(PADDLE_DTYPE[array.dtype])
     bits = array.view(np.uint16) if array.dtype in EXTENDED else array
@@ -139,7 +139,7 @@ def from_host(array: np.ndarray) -> Any:
 class _Producer:
     """Reports the CPU as DLPack's device 0. Paddle says None, which consumers refuse."""
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: paddle.Tensor) -> None:
         self._x = x
 
     def block_until_ready(self) -> None:
@@ -156,26 +156,26 @@ class _Producer:
             return self._x.__dlpack__(**options)
 
 
-def buffer(x: Any) -> Buffer:
+def buffer(x: paddle.Tensor) -> Buffer:
     shape, dtype = tuple(x.shape), _dtype(x)
     address, strides = (0, ()) if 0 in shape else layout(x)
     steps = None if 0 in shape or x.is_contiguous() else tuple(strides)
     return Buffer(_SELF, x, address, shape, dtype, len(shape), steps)
 
 
-def compact(x: Any) -> Any:
+def compact(x: paddle.Tensor) -> paddle.Tensor:
     # Not `.contiguous()`, which changes the caller's view in place.
     return x.detach().clone()
 
 
-def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[paddle.Tensor, int]:
     _require(dtype)
     place = _CPU if device == "cpu" else paddle.CUDAPlace(gpu_number(device))
     x = paddle.empty(list(shape), PADDLE_DTYPE[dtype], device=place)
     return x, 0 if 0 in shape else x.data_ptr()
 
 
-def leading(x: Any, shape: Shape) -> Any:
+def leading(x: paddle.Tensor, shape: Shape) -> paddle.Tensor:
     if 0 in shape:  # Paddle refuses a view of no elements.
         return empty(shape, _dtype(x), device(x))[0]
     return x[: math.prod(shape)].view(list(shape))
@@ -198,7 +198,7 @@ def is_deterministic() -> bool:
     return _DETERMINISTIC in flags and bool(flags[_DETERMINISTIC])
 
 
-def export(x: Any) -> Any:
+def export(x: paddle.Tensor) -> _Producer:
     on_host = device(x) == "cpu"
     x = x.detach().cpu() if on_host else x.detach()
     if 0 not in x.shape and (not x.is_contiguous() or x.data_ptr() % ALIGNMENT):
@@ -206,7 +206,7 @@ def export(x: Any) -> Any:
     return _Producer(x)
 
 
-def adopt(producer: Any) -> Any:
+def adopt(producer: Any) -> paddle.Tensor:
     """Paddle keeps one deleter for each address, so a second import would leak the first."""
     if not hasattr(producer, "__dlpack__"):
         _require(_dlpack.dtype_of(producer))
@@ -230,7 +230,7 @@ def adopt(producer: Any) -> Any:
     return result
 
 
-def layout(x: Any) -> tuple[int, Sequence[int]]:
+def layout(x: paddle.Tensor) -> tuple[int, Sequence[int]]:
     _refuse_symbol(x)
     if not x.is_dense():
         raise TypeError("The tensor is sparse or distributed; expected a dense, local one.")
@@ -238,7 +238,7 @@ def layout(x: Any) -> tuple[int, Sequence[int]]:
     return x.data_ptr(), [stride * size for stride in x.strides]
 
 
-def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
+def convert(x: paddle.Tensor, to: str, dtype: np.dtype, copy: bool) -> paddle.Tensor:
     result = x.detach()
     if to != device(x):
         result = result.cpu() if to == "cpu" else result.cuda(gpu_number(to))
@@ -265,12 +265,12 @@ def current_gpu() -> int:
 keeping_current_gpu = contextlib.nullcontext
 
 
-def synchronize(x: Any) -> None:
+def synchronize(x: paddle.Tensor) -> None:
     if not is_symbolic(x) and x.place.is_gpu_place():
         paddle.device.synchronize(f"gpu:{x.place.gpu_device_id()}")
 
 
-def draw_key(like: Any) -> Any:
+def draw_key(like: paddle.Tensor) -> paddle.Tensor:
     # Paddle's bounds are 32-bit.
     return paddle.randint(-(1 << 31), (1 << 31) - 1, [2], "int64")
 
@@ -279,17 +279,19 @@ def key_from(generator: object) -> Any:
     return None
 
 
-def _no_views(x: Any) -> str | None:
+def _no_views(x: paddle.Tensor) -> str | None:
     if is_symbolic(x) or not paddle.in_dynamic_mode():
         return "a static Paddle graph has no views"
     return None
 
 
-def slice_view(x: Any, index: tuple[int | slice, ...]) -> Any:
+def slice_view(x: paddle.Tensor, index: tuple[int | slice, ...]) -> Any:
     return _no_views(x) or x[index]
 
 
-def strided_view(x: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+def strided_view(
+    x: paddle.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Any:
     if any(stride < 0 for stride in strides):
         return "Paddle's as_strided has no negative strides"
     if not (is_symbolic(x) or x.is_contiguous()):

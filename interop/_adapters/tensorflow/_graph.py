@@ -25,7 +25,7 @@ def _in_graph(arg: Any) -> bool:
 
 
 def _trace(op: Op, args: Any) -> Sequence[Any]:
-    return trace(adapter_named(NAME), op.plan(args))
+    return trace(adapter_named(NAME), op.traced(args))
 
 
 def _symbolic_shapes(op: Op, template: Template) -> list[str] | None:
@@ -79,13 +79,13 @@ def _compiled(op: Op, template: Template, shapes: list[str] | None) -> Sequence[
         complaints.extend(check[1:] if check else ())
         return results, check[:1] if check else ()
 
-    results, truths = jax2tf.convert(
+    results, conditions = jax2tf.convert(
         traced,
         polymorphic_shapes=shapes,
         with_gradient=False,
         native_serialization_platforms=("cpu", "cuda"),
     )(*template.tensors)
-    with tf.control_dependencies([tf.debugging.Assert(t, complaints[:1]) for t in truths]):
+    with tf.control_dependencies([tf.debugging.Assert(t, complaints[:1]) for t in conditions]):
         return [tf.identity(result) for result in results]
 
 

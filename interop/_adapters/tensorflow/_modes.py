@@ -1,4 +1,4 @@
-"""Picks the way for a call on TensorFlow tensors: plain, recorded on a tape, or into a graph."""
+"""Picks how a call on TensorFlow tensors runs: directly, recorded on a tape, or into a graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,11 +36,11 @@ def _compute(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 def _record(op: Op, args: Sequence[Any], wanted: Sequence[int]) -> Sequence[Any]:
     @tf.custom_gradient
     def recorded(*varied: Any) -> tuple[Any, Callable[..., Any]]:
-        given = list(args)
+        values = list(args)
         for i, tensor in zip(wanted, varied, strict=True):
-            given[i] = tensor
-        results = list(_compute(op, given))
-        kept = map_leaves(lambda arg: dense(arg) if owns(type(arg)) else snapshot(arg), given)
+            values[i] = tensor
+        results = list(_compute(op, values))
+        kept = map_leaves(lambda arg: dense(arg) if owns(type(arg)) else snapshot(arg), values)
 
         def gradients(*cotangents: Any) -> Sequence[Any]:
             live = [

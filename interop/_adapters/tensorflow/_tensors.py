@@ -37,12 +37,12 @@ def owns(cls: type) -> bool:
     return issubclass(cls, (tf.Tensor, tf.Variable, tf.IndexedSlices))
 
 
-def dense(x: Any) -> Any:
+def dense(x: tf.Tensor) -> tf.Tensor:
     """A variable's present value, or a sparse gradient's dense form."""
     return x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x)
 
 
-def spec(x: Any) -> Spec:
+def spec(x: tf.Tensor) -> Spec:
     if x.dtype not in _NUMPY_DTYPE:
         raise unsupported_dtype(x.dtype.name)
     if x.shape.rank is None:
@@ -53,7 +53,7 @@ def spec(x: Any) -> Spec:
     return Spec(tuple(x.shape), _NUMPY_DTYPE[x.dtype])
 
 
-def is_symbolic(x: Any) -> bool:
+def is_symbolic(x: tf.Tensor) -> bool:
     return tf.is_symbolic_tensor(x) or not tf.executing_eagerly()
 
 
@@ -61,7 +61,7 @@ def is_deterministic() -> bool:
     return is_op_determinism_enabled()
 
 
-def _eager(x: Any) -> Any:
+def _eager(x: tf.Tensor) -> tf.Tensor:
     x = dense(x)
     if tf.is_symbolic_tensor(x):
         raise TypeError(
@@ -92,7 +92,7 @@ def _own_number(gpu: int) -> int:
     return _gpus().index(gpu)
 
 
-def device(x: Any) -> str:
+def device(x: tf.Tensor) -> str:
     # `.device` may name a GPU for an int32 tensor that lies in host memory.
     kind, _, gpu = _eager(x).backing_device.rpartition("device:")[2].partition(":")
     if kind == "GPU":
@@ -100,7 +100,7 @@ def device(x: Any) -> str:
     return "cpu" if kind == "CPU" else f"{kind.lower()}:{gpu}"
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: tf.Tensor) -> np.ndarray:
     x = _eager(x)
     # `.numpy()` copies. This is a view, as `np.asarray` gives, but for bfloat16 too.
     array = np.asarray(x._numpy() if hasattr(x, "_numpy") else x)
@@ -117,7 +117,7 @@ def _require(dtype: np.dtype) -> None:
         raise unsupported_dtype(dtype, "TensorFlow")
 
 
-def from_host(array: np.ndarray) -> Any:
+def from_host(array: np.ndarray) -> tf.Tensor:
     _require(array.dtype)
     # Axes of length 1 may carry any stride, and a misaligned pointer aborts the process.
     array = aligned_copy(array) if array.size == 0 else array.reshape(-1).reshape(array.shape)
@@ -127,7 +127,7 @@ def from_host(array: np.ndarray) -> Any:
 class _Producer:
     """Takes the options of DLPack's protocol. TensorFlow's export waits for its device instead."""
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: tf.Tensor) -> None:
         self._x = x
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -142,23 +142,23 @@ class _Producer:
         return capsule
 
 
-def export(x: Any) -> Any:
+def export(x: tf.Tensor) -> _Producer:
     return _Producer(_eager(x))
 
 
-def adopt(producer: Any) -> Any:
+def adopt(producer: Any) -> tf.Tensor:
     if hasattr(producer, "__dlpack__"):
         # TensorFlow names no stream for the producer to order, so the data must be complete.
         producer.block_until_ready()
         producer = producer.__dlpack__()
     _require(_dlpack.dtype_of(producer))
-    place = _dlpack.header(producer).device
-    if place[0] == _dlpack.CUDA:
-        place[1] = _own_number(place[1])
+    where = _dlpack.header(producer).device
+    if where[0] == _dlpack.CUDA:
+        where[1] = _own_number(where[1])
     return tf.experimental.dlpack.from_dlpack(producer)
 
 
-def buffer(x: Any) -> Buffer:
+def buffer(x: tf.Tensor) -> Buffer:
     x, found = _eager(x), spec(x)
     return Buffer(_SELF, x, layout(x)[0], found.shape, found.dtype, found.ndim)
 
@@ -183,36 +183,36 @@ def _allocating(nbytes: int, device: str) -> Iterator[None]:
         ) from error
 
 
-def _copy_to(x: Any, to: str) -> Any:
-    """As float32 words: on a GPU, `DeepCopy` lacks most dtypes, and int32 stays on the host."""
+def _copy_to(x: tf.Tensor, to: str) -> tf.Tensor:
+    """As float32: on a GPU, `DeepCopy` lacks most dtypes, and int32 stays on the host."""
     found = spec(x)
     if 0 in found.shape:
         return empty(found.shape, found.dtype, to)[0]
-    # The last word may end past the tensor, but not past its cache line.
+    # The last float may end past the tensor, but not past its cache line.
     count = -(-math.prod(found.shape) * found.dtype.itemsize // 4)
-    words = _read_as(x, (count,), np.dtype(np.float32))
+    floats = _read_as(x, (count,), np.dtype(np.float32))
     with _allocating(4 * count, to):
-        return _read_as(tf.raw_ops.DeepCopy(x=words), found.shape, found.dtype)
+        return _read_as(tf.raw_ops.DeepCopy(x=floats), found.shape, found.dtype)
 
 
-def compact(x: Any) -> Any:
+def compact(x: tf.Tensor) -> tf.Tensor:
     return _copy_to(x, device(x))
 
 
-def _read_as(x: Any, shape: Shape, dtype: np.dtype) -> Any:
+def _read_as(x: tf.Tensor, shape: Shape, dtype: np.dtype) -> tf.Tensor:
     """The leading bytes of `x`. On a GPU, TensorFlow's own reshape takes int32 to the host."""
     capsule = tf.experimental.dlpack.to_dlpack(x)
     wanted = _dlpack.layout(shape, dtype, tuple(_dlpack.header(capsule).device))
     return tf.experimental.dlpack.from_dlpack(wanted.impose(capsule))
 
 
-def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[Any, int]:
+def empty(shape: Shape, dtype: np.dtype, device: str) -> tuple[tf.Tensor, int]:
     _require(dtype)
     # On a GPU it has `Empty` for few dtypes, and each size must fit int32.
     lines = math.prod(shape) * dtype.itemsize // 256 + 1
     with _allocating(256 * lines, device):
-        words = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
-    return _read_as(words, shape, dtype), layout(words)[0]
+        floats = tf.raw_ops.Empty(shape=[lines, 64], dtype=tf.float32)
+    return _read_as(floats, shape, dtype), layout(floats)[0]
 
 
 def in_cuda_graph(device: str) -> bool:
@@ -220,7 +220,7 @@ def in_cuda_graph(device: str) -> bool:
 
 
 class _WholeDevice(Stream):
-    """TensorFlow names no stream, so the host waits in its place."""
+    """TensorFlow names no stream, so the host waits for the whole device."""
 
     _is_idle = False
 
@@ -242,14 +242,14 @@ def gpu_memory(device: str) -> int | None:
     return None
 
 
-def layout(x: Any) -> tuple[int, Sequence[int]]:
+def layout(x: tf.Tensor) -> tuple[int, Sequence[int]]:
     x = _eager(x)
     capsule = tf.experimental.dlpack.to_dlpack(x)
     strides = [stride * x.dtype.size for stride in row_major_strides(x.shape)]
     return _dlpack.header(capsule).data or 0, strides
 
 
-def convert(x: Any, to: str, dtype: np.dtype, copy: bool) -> Any:
+def convert(x: tf.Tensor, to: str, dtype: np.dtype, copy: bool) -> tf.Tensor:
     x = _eager(x)
     if TF_DTYPE[dtype] != x.dtype:
         with _scope(device(x)):
@@ -284,12 +284,12 @@ def current_gpu() -> int:
 keeping_current_gpu = contextlib.nullcontext
 
 
-def synchronize(x: Any) -> None:
+def synchronize(x: tf.Tensor) -> None:
     if not is_symbolic(x) and device(x) != "cpu":
         tf.test.experimental.sync_devices()
 
 
-def draw_key(like: Any) -> Any:
+def draw_key(like: tf.Tensor) -> tf.Tensor:
     return tf.random.uniform([2], 0, 1 << 32, tf.int64)
 
 
@@ -299,9 +299,9 @@ def key_from(generator: Any) -> Any:
     return generator.uniform([2], 0, 1 << 32, tf.int64)
 
 
-def slice_view(x: Any, index: tuple[int | slice, ...]) -> str:
+def slice_view(x: tf.Tensor, index: tuple[int | slice, ...]) -> str:
     return _NO_VIEWS
 
 
-def strided_view(x: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> str:
+def strided_view(x: tf.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> str:
     return _NO_VIEWS

@@ -7,7 +7,7 @@ import torch._functorch.config
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from interop._adapters.torch._modes import in_current_mode
-from interop._adapters.torch._random import random_words
+from interop._adapters.torch._random import random_key
 from interop._op import published
 
 
@@ -21,13 +21,13 @@ def _saved_key(like: torch.Tensor) -> torch.Tensor:
     # The mark that a selective checkpoint would set, without the warning that it prints.
     with torch.fx.traceback.preserve_node_meta():
         torch.fx.traceback.get_current_meta()["recompute"] = CheckpointPolicy.MUST_SAVE
-        return random_words(like)
+        return random_key(like)
 
 
 # Inductor would replace a plain `randint`, and with it the replay.
 @torch.library.custom_op("xops::key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _replayed_key(like: torch.Tensor) -> torch.Tensor:
-    return random_words(like)
+    return random_key(like)
 
 
 _replayed_key.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from interop._adapters.torch._modes import in_current_mode
-from interop._adapters.torch._random import random_words, share_between_ranks
+from interop._adapters.torch._random import random_key, share_between_ranks
 from interop._op import Op
 
 
@@ -25,7 +25,7 @@ def draw_key(like: torch.Tensor) -> Any:
         from interop._adapters.torch._dynamo import lasting_key
 
         return lasting_key(like)
-    return share_between_ranks(random_words(like), like)
+    return share_between_ranks(random_key(like), like)
 
 
 def call_opaque(fn: Callable[..., Any], *args: Any) -> Any:

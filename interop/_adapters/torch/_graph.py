@@ -67,9 +67,9 @@ def _fake(tensors: list[torch.Tensor], sizes: list[int], recipe: str) -> list[to
 def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     tensors, sizes, recipe = inputs
     _saved.save(ctx, *decode(tensors, sizes, recipe), output)
-    # Where each tensor stands among the arguments. One inside a list has no place of its own.
+    # Where each tensor stands among the arguments. One inside a list has no position of its own.
     marked = decode([slice(i) for i in range(len(tensors))], sizes, recipe)[1]
-    ctx.places = {arg.stop: i for i, arg in enumerate(marked) if isinstance(arg, slice)}
+    ctx.positions_of = {arg.stop: i for i, arg in enumerate(marked) if isinstance(arg, slice)}
     ctx.shapes = [tensor.shape for tensor in tensors]
     ctx.no_sizes = None if sizes else []
 
@@ -77,10 +77,12 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> N
 def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, Any, None]:
     needs = ctx.needs_input_grad[0]
     needed = [False] * len(ctx.literals)
-    for i, place in ctx.places.items():
-        needed[place] = needs[i]
+    for i, position in ctx.positions_of.items():
+        needed[position] = needs[i]
     found = _saved.gradients(ctx, needed, cotangents)
-    grads = [found[ctx.places[i]] if i in ctx.places else None for i in range(len(needs))]
+    grads = [
+        found[ctx.positions_of[i]] if i in ctx.positions_of else None for i in range(len(needs))
+    ]
     # The migration of an old recipe may have given an option further axes.
     grads = [
         g if g is None or g.ndim == len(shape) else g.reshape(shape)

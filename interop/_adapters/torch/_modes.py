@@ -1,4 +1,4 @@
-"""Picks the way for a call on torch tensors: plain, recorded by autograd, or into a graph."""
+"""Picks how a call on torch tensors runs: directly, recorded by autograd, or into a graph."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -8,7 +8,7 @@ import torch
 from interop._adapters.torch._tensors import PLAIN_TYPES, is_distributed
 
 
-def random_words(like: torch.Tensor) -> torch.Tensor:
+def random_key(like: torch.Tensor) -> torch.Tensor:
     # On the data's device, so that nothing waits, and as a torch op, so that a graph repeats it.
     return torch.randint(1 << 32, (2,), device=like.device)
 

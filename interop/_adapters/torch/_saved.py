@@ -29,8 +29,8 @@ def save(
             ctx.literals[i] = spec(arg)
         else:
             ctx.literals[i] = None
-            ctx.positions += [i]
-            tensors += [arg]
+            ctx.positions.append(i)
+            tensors.append(arg)
     ctx.save_for_backward(*tensors)
     return tensors
 

@@ -108,7 +108,7 @@ class _Ops:
         return x[(slice(None),) * axis + (index,)]
 
     def scatter(self, size: Size, index: Tensor, values: Tensor) -> Tensor:
-        # TensorRT refuses more indices than places.
+        # TensorRT refuses more indices than the output has elements.
         room = values.new_zeros([size + index.shape[0]])
         return room.scatter(0, index, values)[:size]
 

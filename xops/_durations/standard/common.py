@@ -28,7 +28,7 @@ MOST_TOKENS = 1 << 23
 
 
 def row_numbers(xp: StandardOps, batch: Sequence[Size]) -> Tensor:
-    """`(*batch, 1)`: each row's place once the batch axes are flattened."""
+    """`(*batch, 1)`: each row's number once the batch axes are flattened."""
     return xp.reshape(xp.arange(product(xp, batch)), [*batch, 1])
 
 
@@ -85,15 +85,15 @@ def whole_durations(xp: StandardOps, durations: Any, check: bool) -> Tensor:
     """As int64: fractions cut, negatives and NaN as 0, and none so large that a sum overflows."""
     if is_constant(durations):
         return xp.constant(checks.host_counts(_checks.as_array("durations", durations), check))
-    given = tensor(xp, durations)
-    dtype = dtype_of(xp, given)
-    given = xp.cast(given, _checks.at_least_float32(dtype) if is_float(dtype) else INT64)
+    values = tensor(xp, durations)
+    dtype = dtype_of(xp, values)
+    values = xp.cast(values, _checks.at_least_float32(dtype) if is_float(dtype) else INT64)
 
     def is_countable() -> Tensor:
         # Infinity less its floor is NaN.
-        return (given >= 0) & (given - xp.floor(given) <= 0) if is_float(dtype) else given >= 0
+        return (values >= 0) & (values - xp.floor(values) <= 0) if is_float(dtype) else values >= 0
 
-    counts = capped(xp, positive_part(xp, given), 2**31)
+    counts = capped(xp, positive_part(xp, values), 2**31)
     complaint = "durations must be whole numbers, and not negative."
     return xp.require(is_countable, complaint, counts) if check else counts
 

@@ -27,18 +27,18 @@ def _frame_labels(xp: StandardOps, counts: Tensor, length: Size, labels: Tensor)
     (*batch, tokens), axis = xp.shape(counts), counts.ndim - 1
     rows, row = product(xp, batch), common.row_numbers(xp, batch)
 
-    def scatter(width: Size, kept: Tensor, places: Tensor, values: Tensor) -> Tensor:
-        """Rows of `width + 1`, end to end. What is not kept writes 0 to the last place."""
-        places = xp.where(kept, places, xp.constant(width)) + xp.multiply(row, width + 1)
-        index, values = (xp.reshape(x, [xp.multiply(rows, tokens)]) for x in (places, values))
+    def scatter(width: Size, kept: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        """Rows of `width + 1`, end to end. What is not kept writes 0 to the last column."""
+        columns = xp.where(kept, columns, xp.constant(width)) + xp.multiply(row, width + 1)
+        index, values = (xp.reshape(x, [xp.multiply(rows, tokens)]) for x in (columns, values))
         return xp.scatter(xp.multiply(rows, width + 1), index, values)
 
-    ends, sounds = xp.cumsum(counts, axis), counts > 0
-    inside = sounds & (ends < length)
+    ends, has_frames = xp.cumsum(counts, axis), counts > 0
+    inside = has_frames & (ends < length)
     marks = xp.reshape(scatter(length, inside, ends, xp.cast(inside, INT64)), [*batch, length + 1])
     ranks = xp.slice(xp.cumsum(marks, axis), axis, 0, -1, 1)
-    ones = xp.cast(sounds, INT64)
-    by_rank = scatter(tokens, sounds, xp.cumsum(ones, axis) - 1, labels * ones)
+    ones = xp.cast(has_frames, INT64)
+    by_rank = scatter(tokens, has_frames, xp.cumsum(ones, axis) - 1, labels * ones)
     return xp.take(by_rank, ranks + xp.multiply(row, tokens + 1), 0)
 
 

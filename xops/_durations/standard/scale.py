@@ -5,7 +5,7 @@ from typing import Any
 from interop._extend import StandardOps, Tensor
 from xops import _checks
 from xops._checks import FLOAT32, INT64
-from xops._durations.scale_kernels import LONGEST
+from xops._durations.checks import LONGEST
 from xops._durations.standard import common
 from xops._standard import (
     at_most,

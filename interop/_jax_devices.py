@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 
@@ -10,14 +9,14 @@ from interop import _dlpack, _runtime
 from interop._memory import ALIGNMENT, CUDA_ALIGNMENT
 
 
-def name_of(device: Any) -> str:
+def name_of(device: jax.Device) -> str:
     if device.platform == "cpu":
         return "cpu"
     return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}"
 
 
 @functools.lru_cache(64)
-def _one_device(sharding: Any) -> str | None:
+def _one_device(sharding: jax.sharding.Sharding) -> str | None:
     on_mesh = isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.axis_names
     return None if on_mesh or sharding.num_devices > 1 else name_of(*sharding.device_set)
 
@@ -27,7 +26,7 @@ def device_name(array: jax.Array) -> str | None:
     return _one_device(array.sharding)
 
 
-def gpu_named(name: str) -> Any:
+def gpu_named(name: str) -> jax.Device:
     """The JAX device for "cuda:N"."""
     gpu = int(name.removeprefix("cuda:"))
     _runtime.start(gpu)
@@ -48,10 +47,10 @@ def gpu_named(name: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Place:
-    """A JAX device."""
+class Target:
+    """The JAX device that a program runs on."""
 
-    device: Any
+    device: jax.Device
     dlpack: tuple[int, int]
     """DLPack's device type and number."""
     alignment: int
@@ -59,7 +58,7 @@ class Place:
 
 
 @functools.cache
-def place_of(device: Any) -> Place:
+def target_of(device: jax.Device | str) -> Target:
     """For a JAX device, or for the name of another framework's."""
     if device == "cpu":
         _runtime.start()
@@ -69,4 +68,4 @@ def place_of(device: Any) -> Place:
     on_gpu = device.platform != "cpu"
     dlpack = (_dlpack.CUDA if on_gpu else _dlpack.CPU, device.local_hardware_id)
     alignment = CUDA_ALIGNMENT if on_gpu else ALIGNMENT
-    return Place(device, dlpack, alignment)
+    return Target(device, dlpack, alignment)

@@ -1,4 +1,4 @@
-"""The plans that the duration ops use on large or awkward batches in host memory."""
+"""The duration ops on large or awkward batches."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +8,9 @@ from support import assert_close, assert_same, gradients, random_bits
 
 import xops
 from interop import _cpu
-from interop._memory import ALIGNMENT, address_of, aligned_empty
+from interop._memory import aligned_empty
 from interop._op import Call
-from xops import _spans, reference
-
-pytestmark = pytest.mark.host_only
+from xops import reference
 
 
 def shifted(x, by):
@@ -31,11 +29,11 @@ def ragged(rng, longest, shape):
     [("f4", 0, 1, None), ("f8", 3, 2, None), (BFLOAT16, 8, 1, 0), ("i2", 1, 2, 0)],
     ids=str,
 )
-def test_pooling_adds_up_every_frame_once(dtype, lead, axis, ignore):
+def test_pooling_adds_up_every_frame_once(path, dtype, lead, axis, ignore):
     rng = np.random.default_rng(0)
     options = {"axis": axis, "ignore": ignore, "reduce": "sum" if dtype == "i2" else "mean"}
     for longest in (1, 2, 40, 300) * 4:
-        # From windows that nearly coincide to windows that barely meet.
+        # From views that nearly coincide to views that barely meet.
         length = int(rng.integers(171, 341))
         shape = (3, length, 32) if axis == 1 else (3, 32, length)
         frames = shifted(rng.integers(-9, 10, shape).astype(dtype), lead)
@@ -44,11 +42,10 @@ def test_pooling_adds_up_every_frame_once(dtype, lead, axis, ignore):
         expected = reference.pool_by_duration(frames, durations, **options)
         got = xops.pool_by_duration(frames, durations, **options)
         assert got.dtype == expected.dtype
-        assert address_of(got) % ALIGNMENT == 0
         assert_close(got, expected, 1e-6)
 
 
-def test_pooling_reads_any_layout_where_it_lies():
+def test_pooling_reads_any_layout():
     rng = np.random.default_rng(0)
     whole, durations = rng.integers(-9, 10, (3, 250, 64)).astype("f4"), ragged(rng, 40, (3, 20))
     for frames in (whole[..., 5:37], whole[..., ::2], whole[:, ::-1, :32], whole[:1, :, :32]):
@@ -65,24 +62,12 @@ def test_pooling_keeps_nan_and_inf_to_their_own_tokens():
     np.testing.assert_array_equal(xops.pool_by_duration(frames, durations, axis=-1), expected)
 
 
-def test_a_frame_on_the_seam_of_windows_that_barely_meet():
+def test_a_frame_on_the_seam_of_views_that_barely_meet(path):
     frames = shifted(np.arange(1365 * 24.0).reshape(1365, 24), 1)
     for first in (0, 681, 682, 683, 1364):
         durations = [first, 1, 1364]
         expected = reference.pool_by_duration(frames, durations, reduce="sum")
         assert_close(xops.pool_by_duration(frames, durations, reduce="sum"), expected, 0)
-
-
-@pytest.mark.parametrize("lead", range(0, 16, 5))
-@pytest.mark.parametrize("size", [20_001, 32_750, 32_768])
-def test_a_span_covers_its_array_and_stays_within_its_cache_lines(lead, size):
-    x = shifted(np.arange(size, dtype="f4"), lead)
-    first, last, count, origin, _ = _spans.span(x, 0, shared=40)
-    assert address_of(first) == address_of(x) - 4 * origin == address_of(x) & -ALIGNMENT
-    assert address_of(last) % ALIGNMENT == 0
-    assert address_of(last[-1:]) // ALIGNMENT == address_of(x[-1:]) // ALIGNMENT
-    assert address_of(last) + last.nbytes == address_of(first) + 4 * count
-    assert len(first) + len(last) >= count + 40
 
 
 def test_a_large_batch_goes_there_and_back(frameworks):
@@ -102,7 +87,7 @@ def test_a_large_batch_goes_there_and_back(frameworks):
 
 @pytest.mark.parametrize("shape", [(3, 70, 5), (2, 2, 40), (1, 9, 1), (2, 3, 4, 6)], ids=str)
 @pytest.mark.parametrize("max_len", [None, 1, 50])
-def test_channels_first_with_more_or_fewer_channels_than_frames(shape, max_len):
+def test_channels_first_with_more_or_fewer_channels_than_frames(path, shape, max_len):
     rng = np.random.default_rng(0)
     x = random_bits(rng, shape, np.dtype("f2"))
     durations = rng.integers(1, 4, (shape[0], shape[-1]))
@@ -111,13 +96,13 @@ def test_channels_first_with_more_or_fewer_channels_than_frames(shape, max_len):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 16, 31, 33, 64, 127, 128, 300])
-def test_alignments_of_any_width(tokens):
+def test_alignments_of_any_width(path, tokens):
     durations = np.random.default_rng(tokens).integers(0, 3, (2, tokens))
     durations[0, -1] = 2
     assert_same(xops.alignment(durations), reference.alignment(durations))
 
 
-def test_a_frame_count_on_the_edge_of_its_bucket():
+def test_a_frame_count_on_the_edge_of_its_bucket(path):
     for frames in range(253, 258):
         assert_same(xops.alignment([frames - 1, 1]), reference.alignment([frames - 1, 1]))
 
@@ -131,6 +116,7 @@ def test_a_zero_pad_under_a_trace_keeps_nan_out_of_the_gradient():
     assert_close(got, np.array([3, 4]), 0)
 
 
+@pytest.mark.host_only
 def test_a_compile_option_that_xla_has_dropped_is_left_out(monkeypatch):
     monkeypatch.setattr(_cpu, "_OPTIONS", {"xla_cpu_no_such_option": 1})
     (result,) = _cpu.run_on_cpu(Call(lambda x: (x + 1,), (np.arange(3),)))
