@@ -96,7 +96,18 @@ def pool_by_duration(settings: Settings) -> Iterator[Case]:
         "torch": {"index_add": index_add, "embedding_bag": bags},
         "tensorflow": {"sparse.segment_mean": segments},
     }
-    return _case(settings, "pool_by_duration", lambda op, x, d: op(x, d), forms, 1e-5)
+    yield from _case(settings, "pool_by_duration", lambda op, x, d: op(x, d), forms, 1e-5)
+
+    def scatter_add(x: Any, d: Any) -> Any:
+        sums = x.new_zeros(*x.shape[:2], d.shape[1] + 1)
+        sums.scatter_add_(2, torch_tokens(d)[:, None].expand_as(x), x)
+        return sums[..., :-1] / d.clamp(min=1)[:, None]
+
+    def call(op: Callable[..., Any], x: Any, d: Any) -> Any:
+        return op(x, d, axis=-1)
+
+    forms = {"torch": {"scatter_add": scatter_add}}
+    yield from _case(settings, "pool_by_duration", call, forms, 1e-5, channels_first=True)
 
 
 def gaussian_expand(settings: Settings) -> Iterator[Case]:
