@@ -195,7 +195,7 @@ def _program(key: tuple[Hashable, ...], backend: Adapter, device: str) -> Device
 
 
 class _NoKeyError(Exception):
-    """An argument is large, or may change without a trace."""
+    """An argument is large or mutable, so it cannot be part of a key."""
 
 
 def _key_of(value: Any) -> Hashable:

@@ -87,6 +87,8 @@ def _pull_back(cotangents: Sequence[Any], *arrays: Any, map: _Map) -> list[Array
 
 
 def _batch(axis_data: Any, arrays: Sequence[Array], axes: Sequence[int | None], map: _Map) -> Any:
+    if all(axis is None for axis in axes):
+        return _linear.bind(*arrays, map=map), [None] * len(map.result_types)
     pairs = list(zip(arrays, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     vectors = [

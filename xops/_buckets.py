@@ -64,7 +64,7 @@ def bucket(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
 
 
 def result_bucket(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
-    """The bucket of a result of `size` rows. Narrow rows make at least `least`."""
+    """The bucket of a result of `size` rows. It has at least `least`, if those fit in 256 KB."""
     steps = FINEST if size * bytes_each >= LARGE else steps
     return bucket(size, steps, least if least * bytes_each <= _SPARE else 1)
 
@@ -270,7 +270,8 @@ def _two_views(x: Array, count: int) -> tuple[Array, Array, int]:
         x = x.row_major_copy()
     row_bytes = math.prod(x.shape) // count * dtype.itemsize
     if not ALIGNMENT % row_bytes:
-        # Narrow rows go on to the end of their cache line, which aligns the last view.
+        # Count the rows up to the next aligned address, so that the last view is aligned too. They
+        # share a cache line with the tensor's end, so reading them cannot fault.
         count += -(x.address + count * row_bytes) % ALIGNMENT // row_bytes
         if count > 2 * size or count * row_bytes <= ALIGNMENT:
             size = table_bucket(count) // 2

@@ -1,6 +1,5 @@
 """Eager `jax.grad`. Its tracers hold concrete arrays, so both passes can share eager programs."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,29 +23,27 @@ def _is_concrete_on_one_device(x: Array) -> bool:
     return isinstance(value, jax.Array) and device_name(value) is not None
 
 
-def try_eagerly(apply: Apply, op: Op, values: Sequence[Any]) -> Sequence[Array] | None:
-    """The results, with their derivatives, or None if the call needs a trace."""
-    wanted = [i for i, value in enumerate(values) if isinstance(value, jax.core.Tracer)]
+def is_eager_gradient(op: Op, values: Sequence[Any]) -> bool:
+    """Whether the only tracers are those of an eager `grad` or `jvp`, on one device."""
+    wanted = _traced_positions(values)
     if not wanted or not set(wanted) <= set(op.differentiable(values)):
-        return None
+        return False
     arrays = [value for value in values if isinstance(value, jax.Array)]
     if not isinstance(values[0], jax.Array) or not all(map(_is_concrete_on_one_device, arrays)):
-        return None
-    if is_traced([value for value in values if not isinstance(value, jax.Array)]):
-        return None
-    # Traced values never raise. If the fault is in another argument, the trace raises it again.
-    with contextlib.suppress(ValueError):
-        return _with_derivatives(apply, op, values, wanted)
-    return None
+        return False
+    return not is_traced([value for value in values if not isinstance(value, jax.Array)])
+
+
+def _traced_positions(values: Sequence[Any]) -> list[int]:
+    return [i for i, value in enumerate(values) if isinstance(value, jax.core.Tracer)]
 
 
 def _conjugates(arrays: Sequence[Array]) -> list[Array]:
     return [x.conj() if x.dtype.kind == "c" else x for x in arrays]
 
 
-def _with_derivatives(
-    apply: Apply, op: Op, values: Sequence[Any], wanted: Sequence[int]
-) -> Sequence[Array]:
+def with_derivatives(apply: Apply, op: Op, values: Sequence[Any]) -> Sequence[Array]:
+    wanted = _traced_positions(values)
     # The caller may overwrite a NumPy argument before the backward pass.
     kept = [value if isinstance(value, jax.Array) else snapshot(value) for value in values]
     for position in wanted:

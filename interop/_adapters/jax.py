@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from interop import _dlpack, _private_jax, _runtime
-from interop._adapters._jax_gradients import try_eagerly
+from interop._adapters._jax_gradients import is_eager_gradient, with_derivatives
 from interop._dispatch import run
 from interop._jax_devices import gpu_named, name_of
 from interop._memory import EXTENDED, row_major_refusal, row_major_strides
@@ -61,8 +61,15 @@ def is_deterministic() -> bool:
 
 def apply(op: Op, values: Sequence[Any]) -> Sequence[jax.Array]:
     # Without a `vjp` of its own, an op's gradient has a program for each shape in any case.
-    results = None if op.vjp is None else try_eagerly(apply, op, values)
-    return run(_SELF, op, values) if results is None else results
+    if op.vjp is None or not is_eager_gradient(op, values):
+        return run(_SELF, op, values)
+    try:
+        return with_derivatives(apply, op, values)
+    except ValueError:
+        # A bad value in a tracer does not raise, as under jit. Any other fault raises there too.
+        with contextlib.suppress(ValueError):
+            return run(_SELF, op, values)
+        raise
 
 
 def buffer(x: jax.Array) -> Buffer:

@@ -24,6 +24,7 @@ _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED
 _MOST_UNUSED = 128
 # A program of this many launches keeps a graph for each of its last few sets of addresses.
 _GRAPH_SIZES, _MOST_GRAPHS = range(128, 4096), 4
+_CALLS_BEFORE_A_GRAPH = 3
 _STAGING_BYTES = 1 << 20
 _STORE_BYTES = 2048
 # A graph would read a copy's source again at each replay, but it keeps a kernel's parameters.
@@ -185,7 +186,7 @@ class Gpu:
 
 
 class Kernels:
-    """An executable with no refusal, loaded on a GPU. Threads and streams may share it."""
+    """An executable that the launcher supports, loaded on a GPU. Threads may share it."""
 
     def __init__(self, gpu: Gpu, executable: Executable) -> None:
         self.gpu, self.executable = gpu, executable
@@ -202,10 +203,10 @@ class Kernels:
         self._base_of, self._offsets = np.array(self._table, np.int64).reshape(-1, 2).T.copy()
         self._parameters = _Parameters(len(self._table))
         counted = list(executable.walk())
-        self._is_long = sum(times for _, times in counted) in _GRAPH_SIZES and all(
+        self._can_replay = sum(times for _, times in counted) in _GRAPH_SIZES and all(
             type(step) in (Kernel, Copy) for step, _ in counted
         )
-        self._recent: collections.deque[tuple[int, ...]] = collections.deque(maxlen=_MOST_GRAPHS)
+        self._recent_addresses: collections.deque[tuple[int, ...]] = collections.deque(maxlen=16)
         self._lock = threading.Lock()
 
     def _prepare(self, steps: Sequence[Step]) -> list[_Prepared]:
@@ -277,7 +278,7 @@ class Kernels:
             if is_capturing:
                 self.gpu.captured.add(self)
             self.gpu.upload(stream, target, host_values, is_capturing)
-            if is_capturing or not (self._is_long and self._replay(tuple(bases), stream)):
+            if is_capturing or not (self._can_replay and self._replay(tuple(bases), stream)):
                 self._queue(self._steps, stream, is_capturing)
 
     def _queue(
@@ -312,17 +313,23 @@ class Kernels:
             _checked(driver.cuGraphExecDestroy(graph))
 
     def _replay(self, bases: tuple[int, ...], stream: driver.CUstream) -> bool:
-        """Queues the whole program as one graph, if it has had these addresses before."""
+        """Queues the whole program as one graph, if these addresses keep coming back."""
         with self._lock:
-            if bases not in self._graphs:
-                if bases not in self._recent:
-                    self._recent.append(bases)
+            graph = self._graphs.pop(bases, None)
+            if graph is None:
+                self._recent_addresses.append(bases)
+                if self._recent_addresses.count(bases) < _CALLS_BEFORE_A_GRAPH:
                     return False
+                self._recent_addresses.clear()
                 if len(self._graphs) == _MOST_GRAPHS:
                     _checked(driver.cuGraphExecDestroy(self._graphs.pop(next(iter(self._graphs)))))
-                self._recent.remove(bases)
-                self._graphs[bases] = self._instantiate(list(_unrolled(self._steps)))
-            _checked(driver.cuGraphLaunch(self._graphs[bases], stream))
+                try:
+                    graph = self._instantiate(list(_unrolled(self._steps)))
+                except DriverError:  # The driver may have no memory for it.
+                    return False
+            # The graph that was used longest ago stays first.
+            self._graphs[bases] = graph
+            _checked(driver.cuGraphLaunch(graph, stream))
             return True
 
     def _instantiate(self, steps: Sequence[_Prepared]) -> driver.CUgraphExec:

@@ -81,7 +81,7 @@ def test_a_long_program_is_replayed_as_a_graph_with_each_calls_own_values(torch)
 
     wrapped, x = interop.wrap(walk), np.arange(99, dtype="i4")
     tensors = [tensor("torch", x + i, "gpu") for i in range(6)]
-    for step, i in enumerate([i for i in (*range(6), 0) for _ in range(4)]):
+    for step, i in enumerate([i for i in (*range(6), 0) for _ in range(8)]):
         assert_same(wrapped(tensors[i], np.int32(step)), walk(x + i, np.int32(step)))
     (kernels,) = [p.kernels for p in _programs.held()[-1:]]
     assert len(kernels._graphs) == 4

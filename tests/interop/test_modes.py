@@ -64,3 +64,35 @@ def test_a_second_derivative_in_paddle_with_a_constant_cotangent():
     # `paddle.grad` prunes the cotangent, and does not tell a PyLayer.
     with pytest.raises(ValueError, match="should return None"):
         paddle.grad(first(), x)
+
+
+@pytest.mark.parametrize(
+    ("op", "diagonal"),
+    [
+        (lambda x: xops.expand(x, [2, 0, 1]), [4, 0, 2]),
+        (lambda x: xops.pool_by_duration(x, [1, 1, 1], ignore=0), [2, 2, 2]),
+    ],
+    ids=["expand", "pool"],
+)
+@pytest.mark.parametrize(
+    "twice",
+    [
+        jax.hessian,
+        lambda f: jax.jacrev(jax.jacrev(f)),
+        lambda f: jax.jit(jax.jacfwd(jax.jacfwd(f))),
+    ],
+    ids=["hessian", "reverse", "forward"],
+)
+def test_second_derivatives_in_jax(op, diagonal, twice):
+    found = twice(lambda x: (op(x) ** 2).sum())(jax.numpy.ones(3))
+    np.testing.assert_array_equal(found, np.diag(diagonal))
+
+
+def test_an_eager_gradient_names_a_bad_duration_where_a_trace_could_not_go_on():
+    def total(durations, **options):
+        return xops.gaussian_expand(jax.numpy.ones(2), durations, **options).sum()
+
+    durations = jax.numpy.array([2.0, -1])
+    with pytest.raises(ValueError, match=r"durations\[1\] is -1"):
+        jax.grad(total)(durations)
+    assert np.isfinite(jax.grad(total)(durations, max_len=2)).all()

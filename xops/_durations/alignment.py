@@ -60,7 +60,7 @@ def alignment(
 
 
 def _kernel(
-    segments: Segments, how: Summation, data: None, number: None, size: int | None, dtype: np.dtype
+    segments: Segments, how: Summation, data: None, scalar: None, size: int | None, dtype: np.dtype
 ) -> tuple[jax.Array]:
     """One example's matrix, or else the whole batch's in a flat bucket of `size`."""
     tokens, dtype = segments.frame_tokens, jax.dtypes.canonicalize_dtype(dtype)
@@ -75,7 +75,7 @@ def _kernel(
 def _shape(durations: Array, length: Size, dtype: np.dtype) -> Shape:
     matrix = (*durations.shape[:-1], length, durations.shape[-1])
     _checks.refuse_oversize(matrix, dtype.itemsize, durations, checks.REMEDY)
-    _checks.refuse_oversize(matrix[:-1], 12, durations, checks.REMEDY)
+    _checks.refuse_oversize(matrix[:-1], checks.INDEX_BYTES_PER_FRAME, durations, checks.REMEDY)
     return matrix
 
 

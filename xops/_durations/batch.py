@@ -21,7 +21,7 @@ from xops._kernels import over_batch
 Uses = Literal["frame_tokens", "counts", "sums"]
 """How much of `Segments` a kernel needs, each more than the one before. The rest is not made."""
 
-# XLA's library for sums would first have all their terms written to memory.
+# On the CPU, XLA's library of reductions (YNNPACK) would store every term before it adds them.
 _TUNING = Tuning(library=False)
 
 
@@ -51,12 +51,12 @@ class Batch:
         return Table(x, self._frames, self._channels)
 
     def exact_call(
-        self, kernel: Kernel, data: Array, number: Array, static: tuple[Hashable, ...]
+        self, kernel: Kernel, data: Array, scalar: Array, static: tuple[Hashable, ...]
     ) -> Call:
         """The kernel gets one example at a time, which keeps the sharding of a batch."""
         return Call(
             _EachExample(kernel, self._axis, self._length, in_order=False),
-            (data, number, self._durations.values),
+            (data, scalar, self._durations.values),
             static,
             deterministic=_EachExample(kernel, self._axis, self._length, in_order=True),
             output_sharding=batch_sharding(self._rank, self._axis),
@@ -68,35 +68,40 @@ class Batch:
         arrays: tuple[Array | Table, ...],
         static: tuple[Hashable, ...],
         results: Sequence[tuple[Shape, np.dtype]],
-        gives: Literal["frames", "tokens", "other"],
+        result_rows: Literal["frames", "tokens", "other"],
         uses: Uses,
     ) -> Call:
-        """`gives` says what the rows of the first result are."""
-        capacity, (durations, counts) = self._capacity(gives, results[0][1]), self._durations
+        """`result_rows` says what the rows of the first result are."""
+        capacity, (durations, counts) = self._capacity(result_rows, results[0][1]), self._durations
         tokens, length = durations.shape[-1], self._length
-        tables: tuple[Array, Array]
+        tables: tuple[Array, ...]
         if self._route is Route.HOST and counts is not None:
             counts = counts.reshape(-1, tokens)
-            tables = segments.tables_on_host(counts, length, capacity, uses != "frame_tokens")
+            with_edges = uses != "frame_tokens"
+            tables = (None, *segments.tables_on_host(counts, length, capacity, with_edges))
         else:
-            tables = (Padded(durations, (self._tokens,), (capacity.tokens,), (0,)), None)
-        usual, longest, in_order = capacity.frames // capacity.tokens, 0, None
+            tables = (Padded(durations, (self._tokens,), (capacity.tokens,), (0,)), None, None)
+        mean_duration, longest, in_order = capacity.frames // capacity.tokens, 0, None
         if uses == "sums":
             longest = length if counts is None else min(int(counts.max()), length)
-            in_order = _InBuckets(kernel, capacity, self._channels, summation(usual, longest, True))
-        default = _InBuckets(kernel, capacity, self._channels, summation(usual, longest, False))
+            in_order = _InBuckets(
+                kernel, capacity, self._channels, summation(mean_duration, longest, True)
+            )
+        default = _InBuckets(
+            kernel, capacity, self._channels, summation(mean_duration, longest, False)
+        )
         arrays = (self._examples, tokens, length, *tables, *arrays)
         return _buckets.pack(Call(default, arrays, static, results, None, in_order, None, _TUNING))
 
-    def _capacity(self, gives: str, dtype: np.dtype) -> Capacity:
+    def _capacity(self, result_rows: str, dtype: np.dtype) -> Capacity:
         tokens, frames = map(_buckets.table_bucket, (self._tokens, self._frames))
         row_bytes = self._elements * dtype.itemsize
-        if gives == "frames":
+        if result_rows == "frames":
             frames = _buckets.result_bucket(self._frames, row_bytes, FINE, 64)
-        elif gives == "tokens":
+        elif result_rows == "tokens":
             steps = FINE if self._frames * row_bytes >= LARGE else OCTAVES
             tokens = _buckets.result_bucket(self._tokens, row_bytes, steps, 16)
-        # For `(B, C, T)`, a table has `C` further entries for each example.
+        # `for_each_channel` adds C entries for each example, so the least bucket falls with C.
         least = max(min(4096 // self._channels, 1024), 1)
         return Capacity(_buckets.bucket(self._examples, OCTAVES, least), tokens, frames)
 
@@ -109,13 +114,13 @@ class _InBuckets:
     summation: Summation
 
     def __call__(self, *arguments: Any) -> tuple[jax.Array, ...]:
-        """Takes the sizes, both tables or else the durations and None, and the kernel's own."""
-        sizes, (first, second, *rest) = Sizes(*arguments[:3]), arguments[3:]
-        if second is None:
-            found = segments.from_durations(first, sizes, self.capacity)
+        """Takes B, T and L, the durations or else the host's tables, and the kernel's own."""
+        sizes, (durations, edges, frame_tokens, *rest) = Sizes(*arguments[:3]), arguments[3:]
+        if durations is not None:
+            found = segments.from_durations(durations, sizes, self.capacity)
         else:
-            edges = jnp.zeros((2, self.capacity.tokens), jnp.int32) if first is None else first
-            found = segments.from_tables(edges, second, sizes, self.capacity)
+            edges = jnp.zeros((2, self.capacity.tokens), jnp.int32) if edges is None else edges
+            found = segments.from_tables(edges, frame_tokens, sizes, self.capacity)
         if self.channels > 1:
             found = segments.for_each_channel(found, self.channels)
         return self.kernel(found, self.summation, *rest)
@@ -129,20 +134,20 @@ class _EachExample:
     in_order: bool
 
     def __call__(
-        self, data: jax.Array | None, number: jax.Array | None, durations: jax.Array, *static: Any
+        self, data: jax.Array | None, scalar: jax.Array | None, durations: jax.Array, *static: Any
     ) -> tuple[jax.Array, ...]:
         batch, capacity = durations.ndim - 1, Capacity(1, durations.shape[-1], self.length)
         sizes = Sizes(*(jnp.asarray(size, jnp.int32) for size in capacity))
         # A graph may leave either size open.
         longest = self.length if type(self.length) is int else None
         is_known = longest is not None and type(capacity.tokens) is int
-        usual = self.length // max(capacity.tokens, 1) if is_known else None
-        how = summation(usual, longest, self.in_order)
+        mean_duration = self.length // max(capacity.tokens, 1) if is_known else None
+        how = summation(mean_duration, longest, self.in_order)
 
         def example(x: jax.Array | None, durations: jax.Array) -> tuple[jax.Array, ...]:
             found = segments.from_durations(durations, sizes, capacity)
             rows = None if x is None else Rows(jnp.moveaxis(x, self.axis - batch, 0))
-            result, *lengths = self.kernel(found, how, rows, number, *static)
+            result, *lengths = self.kernel(found, how, rows, scalar, *static)
             return jnp.moveaxis(result, 0, self.axis - batch), *(n[0] for n in lengths)
 
         return over_batch(example, batch)(data, durations)

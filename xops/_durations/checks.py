@@ -14,6 +14,7 @@ from xops._durations.segments import MOST_FRAMES
 
 REMEDY = "Check the durations, or cap the length with max_len."
 ROUNDINGS = ("half_even", "half_up", "ceil", "cumulative")
+INDEX_BYTES_PER_FRAME = 12
 LONGEST = 2.0**31 - 128
 """The largest float32 that int32 holds."""
 
@@ -206,11 +207,13 @@ def element(name: str, value: Any, dtype: np.dtype, check: bool) -> Array:
     return cast
 
 
-def refuse_long(data: Array, durations: Array, axis: int, length: Size) -> tuple[Any, ...]:
+def checked_shape(data: Array, durations: Array, axis: int, length: Size) -> tuple[Any, ...]:
     """The shape of `data` with `length` frames on `axis`, if such a result can be held."""
     shape = resized(data.shape, axis, length)
     _checks.refuse_oversize(shape, data.dtype.itemsize, data, REMEDY)
     if type(length) is not int or length > 1 << 12:
         # The index tables can outweigh narrow data.
-        _checks.refuse_oversize((*durations.shape[:-1], length), 12, data, REMEDY)
+        _checks.refuse_oversize(
+            (*durations.shape[:-1], length), INDEX_BYTES_PER_FRAME, data, REMEDY
+        )
     return shape

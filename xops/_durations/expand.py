@@ -133,7 +133,7 @@ def _pad_value(args: ExpandArgs, dtype: np.dtype) -> Array | None:
 def _plan(args: ExpandArgs, route: Route) -> Call:
     encodings, values, axis = _read(args)
     durations, length = checks.read_durations(values, _max_len(args, values), args.check)
-    shape = checks.refuse_long(encodings, values, axis, length)
+    shape = checks.checked_shape(encodings, values, axis, length)
     batch, pad = Batch(shape, durations, axis, route), _pad_value(args, encodings.dtype)
     static = (bool(args.return_lengths),)
     if not batch.is_bucketed:

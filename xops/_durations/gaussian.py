@@ -145,7 +145,7 @@ def _exact_call(args: GaussianArgs) -> tuple[Call, Shape]:
     encodings, durations, delta, max_len, axis, mask, check, with_lengths = _read(args)
     length = checks.fractional_length(durations, mask, max_len, check)
     _checks.refuse_oversize((*durations.shape, length), 8, encodings, checks.REMEDY)
-    shape = checks.refuse_long(encodings, durations, axis, length)
+    shape = checks.checked_shape(encodings, durations, axis, length)
     if isinstance(durations, np.ndarray) and durations.dtype.kind in "iu":
         durations = durations.astype(np.float32)
     arrays, sharding = (

@@ -154,7 +154,7 @@ def _batch(args: PoolArgs, route: Route) -> Batch:
 def _plan(args: PoolArgs, route: Route) -> Call:
     args = _read(args)
     batch, result, static = _batch(args, route), _result(args), (args.reduce == "mean",)
-    checks.refuse_long(args.frames, args.durations, args.axis, args.durations.shape[-1])
+    checks.checked_shape(args.frames, args.durations, args.axis, args.durations.shape[-1])
     if not batch.is_bucketed:
         return batch.exact_call(_kernel, args.frames, args.ignore, static)
     arrays, results = (batch.frames(args.frames), args.ignore), [(result.shape, result.dtype)]

@@ -17,7 +17,7 @@ from xops._kernels import take, where_rows, widened
 # On an H100, reading 20 frames for each token is as quick as a scatter, and 64 eight times slower.
 _CHUNKS = (4, 12, 20)
 _CHUNK_OF_CHUNKS = 16
-# A scatter adds one term after another, so its error grows with their number.
+# In chunks. A scatter adds one after another, so its error grows with their number.
 _MOST_SCATTERED = 4096
 
 
@@ -32,14 +32,14 @@ class Summation(NamedTuple):
 
 
 @bounded(1024)
-def summation(usual: int | None, longest: int | None, in_order: bool) -> Summation:
-    """For tokens of about `usual` frames, and at most `longest`. None is unknown."""
+def summation(mean_duration: int | None, longest: int | None, in_order: bool) -> Summation:
+    """For tokens of `longest` frames at most. None is unknown."""
     most_chunks, longest = 1, MOST_FRAMES if longest is None else longest
-    wanted = longest if usual is None or longest <= _CHUNKS[-1] else 2 * usual
+    wanted = longest if mean_duration is None else 3 * mean_duration
     chunk = next((size for size in _CHUNKS if size >= wanted), _CHUNKS[-1])
     while chunk * most_chunks < longest:
         most_chunks *= _CHUNK_OF_CHUNKS
-    # Up to that number all sums have one form, and so should have one program.
+    # Any number up to `_MOST_SCATTERED` takes the same scatter, so round up to share a program.
     if most_chunks > 1 and not in_order:
         most_chunks = max(most_chunks, _MOST_SCATTERED)
     return Summation(chunk, most_chunks, in_order)
@@ -74,12 +74,16 @@ def _differentiable(
     )
 
 
-def _repeat(tokens: Rows, starts: Array, counts: Array, owners: Array, how: Summation) -> Array:
-    return where_rows(owners >= 0, tokens.take(owners))
+def _repeat(
+    tokens: Rows, starts: Array, counts: Array, frame_tokens: Array, how: Summation
+) -> Array:
+    return where_rows(frame_tokens >= 0, tokens.take(frame_tokens))
 
 
-def _sum(frames: Rows, starts: Array, counts: Array, owners: Array, how: Summation) -> Array:
-    total = _sum_by_chunks(frames.map(widened), starts.ravel(), counts.ravel(), owners.ravel(), how)
+def _sum(frames: Rows, starts: Array, counts: Array, frame_tokens: Array, how: Summation) -> Array:
+    total = _sum_by_chunks(
+        frames.map(widened), starts.ravel(), counts.ravel(), frame_tokens.ravel(), how
+    )
     return total.astype(frames.dtype).reshape(starts.shape + total.shape[1:])
 
 
@@ -87,7 +91,7 @@ def _sum_by_chunks(
     frames: Rows,
     starts: Int[Array, " tokens"],
     counts: Int[Array, " tokens"],
-    owners: Int[Array, " frames"],
+    frame_tokens: Int[Array, " frames"],
     how: Summation,
 ) -> Array:
     size = how.chunk
@@ -97,7 +101,7 @@ def _sum_by_chunks(
     # is that of its first frame, and no further table is needed.
     is_long, ends = counts > size, starts + counts
     heads = _sum_short_runs(frames, starts, jnp.where(is_long, -starts % size, counts), size)
-    owners = lax.slice_in_dim(owners, 0, None, size)
+    owners = lax.slice_in_dim(frame_tokens, 0, None, size)
     owners = jnp.where((owners >= 0) & take(is_long, owners), owners, -1)
     firsts = jnp.where(owners < 0, 0, lax.iota(jnp.int32, owners.shape[0]) * size)
     chunks = _sum_short_runs(

@@ -68,8 +68,10 @@ def from_durations(durations: Real[Array, " tokens"], sizes: Sizes, capacity: Ca
     example = _examples(capacity.tokens, sizes.tokens, sizes)
     length = sizes.length.astype(jax.dtypes.canonicalize_dtype(np.uint64))
     counts = jnp.minimum(whole(durations), length)
-    most = capacity.tokens * capacity.frames
-    may_wrap = counts.dtype.itemsize < 8 and (type(most) is not int or most >= 1 << 32)
+    largest_sum = capacity.tokens * capacity.frames
+    may_wrap = counts.dtype.itemsize < 8 and (
+        type(largest_sum) is not int or largest_sum >= 1 << 32
+    )
 
     def tables(sum_up: Callable[..., Array], find: Callable[..., Array]) -> tuple[Array, Array]:
         sums = sum_up(counts, example * sizes.tokens)
@@ -83,7 +85,7 @@ def from_durations(durations: Real[Array, " tokens"], sizes: Sizes, capacity: Ca
         return edges, lax.optimization_barrier(find(edges[1], is_real))
 
     by_scan = functools.partial(tables, _sums_by_scan, _find_by_scan)
-    if type(most) is not int or not 0 < capacity.tokens <= _MOST_COMPARED:
+    if type(largest_sum) is not int or not 0 < capacity.tokens <= _MOST_COMPARED:
         return from_tables(*by_scan(), sizes, capacity)
     by_comparing = functools.partial(tables, _sums_by_comparing, _find_by_comparing)
     edges, frame_tokens = lax.platform_dependent(cpu=by_scan, default=by_comparing)
@@ -138,7 +140,7 @@ def for_each_channel(segments: Segments, channels: int) -> Segments:
         offsets = (example * (channels - 1) + channel) * step
         offsets = jnp.where(example < sizes.examples, offsets, PADDING)
         starts, offsets = lax.optimization_barrier((example * (size + channels) + i, offsets))
-        return take_runs(_written_out(extend, size > 0), starts, channels) + offsets[:, None]
+        return take_runs(_materialised(extend, size > 0), starts, channels) + offsets[:, None]
 
     return segments._replace(
         starts=repeated(segments.starts, sizes.tokens, sizes.length),
@@ -147,7 +149,7 @@ def for_each_channel(segments: Segments, channels: int) -> Segments:
     )
 
 
-def _written_out(make: Callable[[], Array], always: Array) -> Array:
+def _materialised(make: Callable[[], Array], always: Array) -> Array:
     """`make()`, not fused into what reads it. `always` is true, unknown to the compiler."""
 
     def in_a_branch() -> Array:
@@ -195,6 +197,7 @@ def _sums_by_comparing(x: Array, firsts: Array) -> Array:
 def _find_by_comparing(ends: Array, is_real: Array) -> Array:
     blocks, frame = _in_blocks(ends, MOST_FRAMES), lax.iota(jnp.int32, len(is_real))[:, None]
     block = lax.optimization_barrier((blocks[:-1, -1] <= frame).sum(-1, jnp.int32))
-    # The block's own offset and the mask go into the sum, where they need no launch.
+    # Adding `block` to each term adds the block's offset. That and the mask would be a launch of
+    # their own after the sum.
     terms = (take(blocks, block) <= frame) + block[:, None]
     return jnp.where(is_real[:, None], terms, PADDING // blocks.shape[1]).sum(-1, jnp.int32)
