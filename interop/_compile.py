@@ -3,12 +3,12 @@
 import contextlib
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from interop import _runtime
+from interop import _disk, _runtime
 from interop._memory import KNOWN, WIDE, unsupported_dtype
 from interop._op import Kernel
 
@@ -61,17 +61,30 @@ def compiled(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compil
 
 
 class Program:
-    """`fn`, traced for one signature. Once compiled it runs at once, also inside a JAX trace."""
+    """`fn`, for one signature and device. Once compiled it runs at once, also inside a JAX trace.
 
-    def __init__(self, fn: Kernel, specs: Sequence[jax.ShapeDtypeStruct | None], x64: bool) -> None:
+    With a `key` that settles all of that, it is loaded from disk if it can be, and not traced.
+    """
+
+    def __init__(
+        self,
+        fn: Kernel,
+        specs: Sequence[jax.ShapeDtypeStruct | None],
+        x64: bool,
+        device: jax.Device,
+        key: tuple[Hashable, ...] | None = None,
+    ) -> None:
         _runtime.refuse_if_forked()
         self.inputs = [spec for spec in specs if spec is not None]
         for spec in self.inputs:
             if spec.dtype not in KNOWN:
                 raise unsupported_dtype(spec.dtype)
         self._body, self._specs, self._x64 = jax.jit(fn, inline=True), list(specs), x64
+        self._device, self._path = device, _disk.path_for((*key, device)) if key else None
         with self._settings():
-            self.outputs = list(self._body.eval_shape(*specs))
+            self._stored = _disk.load(self._path, device) if self._path else None
+            outputs = self._stored[0].out_info if self._stored else self._body.eval_shape(*specs)
+        self.outputs = list(outputs)
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
@@ -99,11 +112,14 @@ class Program:
             ).lower(*self._specs, *spares)
             return compiled(lowered, options)
 
-    def compile(
-        self, device: jax.Device, options: Options, donated: Sequence[jax.ShapeDtypeStruct] = ()
-    ) -> None:
-        self.executable = self.build(device, options, donated)
-        self.footprint = _BYTES_PER_CHARACTER * len(self.executable.as_text() or "")
+    def compile(self, options: Options, donated: Sequence[jax.ShapeDtypeStruct] = ()) -> None:
+        if self._stored:
+            self.executable, self.footprint = self._stored
+        else:
+            self.executable = self.build(self._device, options, donated)
+            self.footprint = _BYTES_PER_CHARACTER * len(self.executable.as_text() or "")
+            if self._path:
+                _disk.store(self._path, self.executable, self.footprint)
         self._is_wide = any(spec.dtype in WIDE for spec in (*self.inputs, *donated))
 
     def launch(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:

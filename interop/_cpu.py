@@ -1,5 +1,7 @@
 """The CPU's own path: NumPy views in, and writable NumPy arrays over XLA's results out."""
 
+import contextlib
+import contextvars
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from interop import _pool, _private_jax, _runtime
 from interop._compile import Program, nbytes, raise_if_out_of_memory
 from interop._frameworks import PLAIN, Adapter
 from interop._memory import address_of, aligned_empty, array_at, shareable
-from interop._op import Call, Kernel, Op, Route, Tensor, Tuning
+from interop._op import Call, Kernel, Op, Output, Route, Tensor, Tuning, stages
 from interop._programs import cached
 from interop._trees import fetch, first_jax_array
 
@@ -43,7 +45,8 @@ class _CpuProgram(Program):
     ) -> None:
         _runtime.start()
         specs = [None if entry is None else jax.ShapeDtypeStruct(*entry) for entry in signature]
-        super().__init__(lambda *arrays: kernel(*arrays, *static), specs, x64)
+        key, device = (kernel, static, signature, x64, tuning), _private_jax.host_device()
+        super().__init__(lambda *arrays: kernel(*arrays, *static), specs, x64, device, key)
         self._kinds = [(output.shape, output.dtype) for output in self.outputs]
         self._nbytes = sum(map(nbytes, self.outputs[:1]))
         self._reuses = self._nbytes >= _REUSE_FROM
@@ -52,7 +55,7 @@ class _CpuProgram(Program):
         self._may_stage = not small
         options = _OPTIONS | (_SERIAL if small else {}) | ({} if tuning.library else _NO_LIBRARY)
         donated = self.outputs[:1] if self._reuses else []
-        self.compile(_private_jax.host_device(), options, donated)
+        self.compile(options, donated)
 
     def __call__(self, arrays: Sequence[Any], results: Sequence[Any] | None) -> list[np.ndarray]:
         if self._may_stage:
@@ -93,19 +96,52 @@ def pooled_rows(rows: int, room: int, row: tuple[int, ...], dtype: np.dtype) -> 
     return array_at(address_of(buffer), (rows, *row), dtype, _pool.lend(size, buffer, size))
 
 
-def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
+rehearsed: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("keys", default=None)
+"""While a plan is only being rehearsed, a list for the keys of its programs."""
+
+
+class _RehearsedError(Exception):
+    """Ends a plan that has named its programs."""
+
+
+def _key(call: Call, x64: bool) -> tuple[Any, ...]:
     signature = tuple([None if a is None else (a.shape, a.dtype) for a in call.arrays])
-    compiled = program(call.kernel, call.static, signature, x64, call.tuning)
-    results = compiled(call.arrays, call.results)
+    return call.kernel, call.static, signature, x64, call.tuning
+
+
+def run_on_cpu(call: Call, x64: bool = True) -> list[np.ndarray]:
+    if (keys := rehearsed.get()) is not None:
+        keys.extend(_key(stage, x64) for stage in stages(call))
+        raise _RehearsedError
+    found: dict[int, list[np.ndarray]] = {}
+    for stage in stages(call):
+        arrays = [found[id(a.call)][a.index] if type(a) is Output else a for a in stage.arrays]
+        results = found[id(stage)] = program(*_key(stage, x64))(arrays, stage.results)
     if call.check is not None:
         call.check(results.pop())
     return results
 
 
+def _results(op: Op, args: Any) -> list[np.ndarray]:
+    planned = op.plan(args, Route.HOST)
+    return run_on_cpu(planned, op.x64) if isinstance(planned, Call) else planned
+
+
+def keys_of(op: Op, args: Any) -> list[tuple[Hashable, ...]]:
+    """The programs that a call would run. A plan that runs many parts must use the same for all."""
+    keys: list[tuple[Hashable, ...]] = []
+    token = rehearsed.set(keys)
+    try:
+        with contextlib.suppress(_RehearsedError):
+            _results(op, args)
+    finally:
+        rehearsed.reset(token)
+    return keys
+
+
 def run(backend: Adapter, device: str, op: Op, values: Sequence[Any]) -> Sequence[Tensor]:
     args = op.arguments(*[v if type(v) in PLAIN else fetch(v) for v in values])
-    planned = op.plan(args, Route.HOST)
-    results = run_on_cpu(planned, op.x64) if isinstance(planned, Call) else planned
+    results = _results(op, args)
     if backend.NAME != "jax":
         return list(map(backend.from_host, results))
     data, arrays = first_jax_array(values), []

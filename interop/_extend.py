@@ -3,8 +3,9 @@
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
 from interop._convert import to
-from interop._cpu import pooled_rows, run_on_cpu
+from interop._cpu import pooled_rows, rehearsed, run_on_cpu
 from interop._derivatives import pull_back
+from interop._disk import include_package
 from interop._dispatch import apply
 from interop._frameworks import (
     Adapter,
@@ -39,7 +40,9 @@ from interop._op import (
     Kernel,
     LocalCall,
     Op,
+    Output,
     Planned,
+    Retry,
     Route,
     Shape,
     Spec,
@@ -48,6 +51,7 @@ from interop._op import (
     first_row,
     publish,
 )
+from interop._rehearsal import ProgramKey, Rehearsal
 from interop._spelling import dtype_name, read_copy
 from interop._standard import Size, StandardOps, Symbol
 from interop._stored import migrates
@@ -63,7 +67,11 @@ __all__ = [
     "Kernel",
     "LocalCall",
     "Op",
+    "Output",
     "Planned",
+    "ProgramKey",
+    "Rehearsal",
+    "Retry",
     "Route",
     "Shape",
     "Size",
@@ -88,6 +96,7 @@ __all__ = [
     "first_row",
     "fresh_key",
     "in_cuda_graph",
+    "include_package",
     "is_float",
     "is_inexact",
     "is_key",
@@ -102,6 +111,7 @@ __all__ = [
     "publish",
     "pull_back",
     "read_copy",
+    "rehearsed",
     "remembered",
     "row_major_strides",
     "run_on_cpu",

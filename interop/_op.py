@@ -86,8 +86,6 @@ class Tuning(NamedTuple):
     """The bytes that the kernel reads, if that is less than all of its input."""
     library: bool = True
     """Whether sums may go to XLA's library, whose input must first be written to memory."""
-    branches: bool = False
-    """Whether it has many short steps and a branch, and so on a GPU should be a CUDA graph."""
 
 
 class Call(NamedTuple):
@@ -111,6 +109,30 @@ class Call(NamedTuple):
     Other results keep that of their leading axes. Only meshes with explicit axes need this.
     """
     tuning: Tuning = Tuning()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Output(Spec):
+    """In an eager call's arrays, a result of another call, which is then made first."""
+
+    call: Call
+    index: int
+
+
+def stages(call: Call) -> list[Call]:
+    """The calls that `call` needs, each once and after those that it needs, and then itself."""
+    found: dict[int, Call] = {}
+    for array in call.arrays:
+        if type(array) is Output:
+            found |= {id(stage): stage for stage in stages(array.call)}
+    return [*found.values(), call]
+
+
+class Retry(Exception):
+    """Raised by `Call.check` if a quick kernel could not finish: `plan()` gives one that will."""
+
+    def __init__(self, plan: Callable[[], Call]) -> None:
+        self.plan = plan
 
 
 class Route(enum.Enum):

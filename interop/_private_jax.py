@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +19,17 @@ def _blocking_cpu() -> Any:
     return client.devices()[0]
 
 
-@functools.cache
+_client_lock = threading.Lock()
+
+
 def host_device() -> Any:
+    """Two threads must not each make a client: a buffer of one is no use to the other."""
+    with _client_lock:
+        return _host_device()
+
+
+@functools.cache
+def _host_device() -> Any:
     """The device for host memory.
 
     JAX's own CPU client hands each call to another thread: 15 us on an idle machine and 100 us

@@ -18,7 +18,7 @@ from interop._runtime import refuse_if_forked
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MOST_PROGRAMS = 512
+MOST_PROGRAMS = 2048
 # For a jitted function, whose programs JAX keeps to itself.
 _UNKNOWN_BYTES = 4 << 20
 

@@ -5,6 +5,7 @@ It counts, and times nothing. `python scripts/run.py gpu_compile` installs what 
 
 import dataclasses
 import functools
+import operator
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from interop._adapters import numpy as numpy_adapter
 from interop._compile import Options, compiled
 from interop._derivatives import VJP, vjp_arguments
 from interop._extend import aligned_empty, apply
+from interop._launch.program import DeviceProgram
 from xops._durations.expand import EXPAND, ExpandArgs
 
 ONLY = flags.DEFINE_string("only", "", "Compile only the cases with this text in their names.")
@@ -81,9 +83,9 @@ def _cases() -> Iterator[Case]:
     rows = (_filled(150, 32, dtype="int32"), _filled(790, 32, dtype="int32"))
     scored = (_filled(0, 32, 800, 160), *rows)
     yield Case("jit: search", search, scored, 450, 0, 2, True)
-    yield Case("eager: search", search, scored, 580, 0, 2, True)
+    yield Case("eager: search", search, scored, 450, 0, 30, True)
     yield Case("jit: expand", expand, (x, d), 7, 0, 2)
-    yield Case("jit: its gradient", _gradient, (frames, x, d), 8, 0, 40)
+    yield Case("jit: its gradient", _gradient, (frames, x, d), 9, 0, 2)
     yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 16, 0, 24, True)
     yield Case("jit: pool", xops.pool_by_duration, (frames, d), 10, 0, 2)
     yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 16, 0, 24, True)
@@ -95,26 +97,26 @@ def _cases() -> Iterator[Case]:
     x, d = _filled(0, 31, 125, 384), _filled(12, 31, 125, dtype="int64")
     frames = _filled(0, 31, 1500, 384)
     across, frames_across = _filled(0, 31, 384, 125), _filled(0, 31, 384, 1500)
-    yield Case("eager: expand", xops.expand, (x, d), 12, 0, 2)
-    yield Case("eager: expand, unchecked", expand, (x, d), 13, 0, 2)
-    yield Case("eager: its gradient", _gradient, (frames, x, d), 14, 0, 2)
-    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 25, 0, 24, True)
+    yield Case("eager: expand", xops.expand, (x, d), 9, 0, 2)
+    yield Case("eager: expand, unchecked", expand, (x, d), 9, 0, 2)
+    yield Case("eager: its gradient", _gradient, (frames, x, d), 11, 0, 2)
+    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 14, 0, 24, True)
     yield Case(
-        "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 12, 0, 2
+        "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 9, 0, 2
     )
     yield Case(
         "eager: gradient (B, C, T)",
         functools.partial(_gradient, axis=2),
         (frames_across, across, d),
-        18,
+        14,
         0,
-        2,
+        20,
     )
-    yield Case("eager: pool", xops.pool_by_duration, (frames, d), 15, 0, 2)
-    yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 25, 0, 24, True)
-    yield Case("eager: alignment", xops.alignment, (d,), 11, 0, 2, True)
+    yield Case("eager: pool", xops.pool_by_duration, (frames, d), 6, 0, 2)
+    yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 6, 0, 24, True)
+    yield Case("eager: alignment", xops.alignment, (d,), 9, 0, 2, True)
     yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
-    yield Case("eager: gaussian", gaussian, (x, d), 60, 0, 56, needs_xla=True)
+    yield Case("eager: gaussian", gaussian, (x, d), 11, 0, 120, needs_xla=True)
     yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
     yield Case("eager: slice", lambda x: xops.strided_slice(x, *sliced), (x,), 1, 0, 2)
@@ -162,35 +164,44 @@ def _sampling_cases() -> Iterator[Case]:
 
     both = draw(top_k=50, top_p=0.9)
     yield Case("jit: categorical", draw(), (logits,), 10, 0, 4, reads=3)
-    yield Case("jit: top-k and top-p", both, (logits,), 26, 1, 80, True, reads=3)
-    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 24, 1, 80, reads=8)
-    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 44, 3, 80, reads=12)
+    yield Case("jit: top-k and top-p", both, (logits,), 23, 0, 4, True, reads=5)
+    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 14, 2, 20, reads=5)
+    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 30, 2, 20, reads=10)
     # 67 MB are the adjusted logits.
-    yield Case("jit: next_token", step, (logits, history), 45, 1, 85, True, reads=12)
+    yield Case("jit: next_token", step, (logits, history), 42, 0, 70, True, reads=15)
     yield Case("eager: categorical", draw(), (logits,), 12, 0, 4, reads=4)
     yield Case("eager: categorical, padded", draw(), (logits[:100],), 14, 0, 4, reads=4)
     yield Case("eager: adjust_logits", adjust, (logits, history), 28, 0, 2, True, reads=3)
-    yield Case("eager: verify_draft", verify, (logits.reshape(16, 8, -1), drafts), 30, 0, 2)
+    yield Case("eager: verify_draft", verify, (logits.reshape(16, 8, -1), drafts), 26, 0, 80)
+    yield Case("eager: top-k and top-p", both, (logits,), 26, 0, 8, True, reads=6)
+    yield Case("eager: top-p", draw(top_p=0.9), (logits,), 28, 0, 8, True, reads=14)
+    unchecked = draw(top_p=0.9, check=False)
+    yield Case("eager: top-p, unchecked", unchecked, (logits,), 220, 0, 20, True)
+    yield Case("eager: next_token", step, (logits, history), 70, 0, 8, True)
     top_k = functools.partial(xops.filter_logits, top_k=50)
-    yield Case("eager: filter_logits", top_k, (logits,), 18, 1, 8, needs_xla=True)
+    yield Case("eager: filter_logits", top_k, (logits,), 18, 0, 8)
 
 
-def _builder(case: Case, device: Any) -> Callable[[Options], Any]:
-    """Compiles the case's one program: as a caller's jit holds it, or as the launcher gets it."""
+def _count(case: Case, device: Any) -> h100.Counts:
+    """For the case's programs: as a caller's jit holds them, or as the launcher gets them."""
     if case.name.startswith("jit"):
         sharding = jax.sharding.make_single_device_sharding(device)
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in case.inputs]
         # Not by XLA_FLAGS, which XLA reads once and keeps for every later case.
         with mock.patch.object(jax_adapter, "is_deterministic", lambda: case.deterministic):
             lowered = jax.jit(lambda *inputs: case.fn(*inputs)).lower(*specs)
-        return functools.partial(compiled, lowered)
+        return h100.count(functools.partial(compiled, lowered))
     with (
         mock.patch.object(numpy_adapter, "is_deterministic", lambda: case.deterministic),
         h100.programs_run() as programs,
     ):
         case.fn(*case.inputs)
-    (program,) = programs
-    return lambda options: program.build(device, program.options | options)
+
+    def build(program: DeviceProgram, options: Options) -> Any:
+        return program.build(device, program.options | options)
+
+    counts = [h100.count(functools.partial(build, program)) for program in programs]
+    return functools.reduce(operator.add, counts)
 
 
 def _excess(case: Case, counts: h100.Counts) -> list[str]:
@@ -226,7 +237,7 @@ def main() -> int:
     columns = ("case", "run by", "launches", "waits", "temporary MB", "reads", "atomics", "")
     table, rows = Table(*columns, title=title, box=box.SIMPLE_HEAD), []
     for case in cases:
-        counts = h100.count(_builder(case, device))
+        counts = _count(case, device)
         over = _excess(case, counts)
         rows.append({"name": case.name, **dataclasses.asdict(counts), "over": over})
         table.add_row(

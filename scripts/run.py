@@ -87,7 +87,8 @@ def compile_for_gpu(command: str, options: Sequence[str]) -> int:
     home = ROOT / f".venv-compiler-{known.jax}"
     packages = [f"jax{pin}", f"jax-cuda13-pjrt{pin}", "nvidia-cuda-nvcc==13.0.88"]
     packages += ["nvidia-nvvm==13.0.88", "cuda-bindings", "cramjam", "protobuf", "jaxtyping"]
-    set_up(home, [*packages, "absl-py", "psutil", "rich", "pytest", "pytest-xdist", "hypothesis"])
+    packages += ["absl-py", "platformdirs", "psutil", "rich", "tqdm"]
+    set_up(home, [*packages, "pytest", "pytest-xdist", "hypothesis"])
     tools = [str(ptxas.parent) for ptxas in home.glob("lib/*/site-packages/nvidia/*/bin/ptxas")]
     os.environ.update(PATH=os.pathsep.join([*tools, os.environ["PATH"]]), JAX_PLATFORMS="cpu")
     if command == "test_reader":

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from unittest import mock
 
 import jax
@@ -24,6 +25,8 @@ DTYPES = [
     np.dtype(name) for name in ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
 ] + [BFLOAT16]
 
+
+_PATCHING = threading.RLock()
 
 device = "cpu"
 """Where `tensor` puts things."""
@@ -55,7 +58,11 @@ def move_to(monkeypatch, target, frameworks):
 
 def use_gpu_branches_on_the_device_path(monkeypatch):
     def traced(self, *args, build=DeviceProgram.__init__):
-        with mock.patch("jax.lax.platform_dependent", lambda *a, default, cpu: default(*a)):
+        # `warm_up` compiles on several threads, and one's patch would outlast another's.
+        with (
+            _PATCHING,
+            mock.patch("jax.lax.platform_dependent", lambda *a, default, cpu: default(*a)),
+        ):
             build(self, *args)
 
     monkeypatch.setattr(DeviceProgram, "__init__", traced)

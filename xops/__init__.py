@@ -10,6 +10,7 @@ import typing as _typing
 
 import interop
 from interop._extend import clear_cache
+from interop._extend import include_package as _include_package
 from xops import _stored, export, reference  # noqa: F401  _stored registers its migration.
 from xops._durations.alignment import alignment
 from xops._durations.expand import expand
@@ -23,6 +24,7 @@ from xops._sampling.draft import verify_draft
 from xops._slicing.as_strided import as_strided
 from xops._slicing.select import select
 from xops._slicing.strided_slice import strided_slice
+from xops._warm_up import warm_up
 
 if _typing.TYPE_CHECKING:
     from xops import nn, testing
@@ -50,7 +52,10 @@ __all__ = [
     "strided_slice",
     "testing",
     "verify_draft",
+    "warm_up",
 ]
+
+_include_package(__name__)
 
 # As `os.path` does, so that `from xops.interop import to` works too.
 _sys.modules["xops.interop"] = interop

@@ -34,6 +34,7 @@ from interop._extend import (
     aligned_empty,
     bounded,
     pooled_rows,
+    rehearsed,
     run_on_cpu,
     shareable,
 )
@@ -65,7 +66,8 @@ def bucket(size: int, steps: tuple[int, ...] = FINE, least: int = 1) -> int:
 
 def result_bucket(size: int, bytes_each: int, steps: tuple[int, ...], least: int) -> int:
     """The bucket of a result of `size` rows. It has at least `least`, if those fit in 256 KB."""
-    steps = FINEST if size * bytes_each >= LARGE else steps
+    nbytes = size * bytes_each
+    steps = FINEST if nbytes >= LARGE else OCTAVES if nbytes <= _SPARE else steps
     return bucket(size, steps, least if least * bytes_each <= _SPARE else 1)
 
 
@@ -287,6 +289,8 @@ def _pad_on_host(x: np.ndarray, shape: Shape, fills: Sequence[int | None]) -> np
     if x.shape == shape:
         return x
     result = aligned_empty(shape, x.dtype)
+    if rehearsed.get() is not None:
+        return result
     result[tuple(map(slice, x.shape))] = x
     for axis, fill in reversed(list(enumerate(fills))):
         before, size = tuple(map(slice, x.shape[:axis])), x.shape[axis]

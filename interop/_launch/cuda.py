@@ -23,7 +23,7 @@ _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED
 
 _MOST_UNUSED = 128
 # A program of this many launches keeps a graph for each of its last few sets of addresses.
-_GRAPH_SIZES, _MOST_GRAPHS = range(128, 4096), 4
+_GRAPH_SIZES, _MOST_GRAPHS = range(32, 4096), 4
 _CALLS_BEFORE_A_GRAPH = 3
 _STAGING_BYTES = 1 << 20
 _STORE_BYTES = 2048

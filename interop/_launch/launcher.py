@@ -111,8 +111,9 @@ def _tried(device: jax.Device) -> "Gpu":
     from interop._launch import cuda
 
     inputs = [np.arange(1000, 1064, dtype=np.int32), np.arange(64, dtype=np.int32) * 5 % 64]
-    program = Program(trial, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs], x64=False)
-    program.compile(device, OPTIONS)
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+    program = Program(trial, specs, False, device, key=(trial,))
+    program.compile(OPTIONS)
     with jax.transfer_guard("allow"):
         expected = [np.asarray(result) for result in program.launch(inputs)]
 

@@ -48,8 +48,10 @@ class Plan:
     program_key: tuple[Hashable, ...]
     operands: Sequence[Operand]
     host_values: bytes
-    results: Sequence[Result]
+    results: list[Result]
     check: Callable[[np.ndarray], None] | None
+    feeds: Sequence[tuple[int, int]]
+    """Which results later stages take, each with the position that it gets among the buffers."""
 
 
 def lay_out(

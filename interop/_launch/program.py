@@ -15,13 +15,6 @@ from interop._op import Kernel
 if TYPE_CHECKING:
     from interop._launch.cuda import Kernels
 
-# Inside a CUDA graph, a branch or a loop does not make XLA's runtime wait. On an H100, back-to-back
-# calls of a top-k sampler with three branches took 129 us against 371.
-CUDA_GRAPH = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CONDITIONAL,WHILE",
-    "xla_gpu_graph_min_graph_size": 2,
-}
-
 
 class Mode(NamedTuple):
     """What a program depends on, apart from the op and its arguments."""
@@ -46,7 +39,6 @@ class DeviceProgram(Program):
         x64: bool,
         indices: tuple[int, ...],
         has_status: bool,
-        has_branches: bool,
         mode: Mode,
     ) -> None:
         narrowed = indices if mode.narrows_indices else ()
@@ -55,8 +47,9 @@ class DeviceProgram(Program):
             outputs = kernel(*restore(signature, operands), *static)
             return tuple(y.astype(np.int32) if i in narrowed else y for i, y in enumerate(outputs))
 
-        super().__init__(fn, operand_specs(signature), x64)
-        self.results = self.outputs[: len(self.outputs) - has_status]
+        key = (kernel, static, signature, x64, indices, mode)
+        super().__init__(fn, operand_specs(signature), x64, mode.target.device, key)
+        self.target, self.results = mode.target, self.outputs[: len(self.outputs) - has_status]
         for result in self.results:
             if result.dtype not in KNOWN:
                 raise unsupported_dtype(result.dtype)
@@ -64,11 +57,9 @@ class DeviceProgram(Program):
         if mode.deterministic:
             # For what would still add with atomics, such as the gradient of overlapping strides.
             self.options["xla_gpu_deterministic_ops"] = True
-        if has_branches:
-            self.options |= CUDA_GRAPH
         if mode.for_launcher:
             self.options |= launcher.OPTIONS
-        self.compile(mode.target.device, self.options)
+        self.compile(self.options)
         if mode.for_launcher:
             loaded = launcher.load(self, mode.target.device)
             if isinstance(loaded, str):

@@ -97,6 +97,8 @@ def run(
     target: Target,
 ) -> list[Tensor]:
     _streams.release()
+    # What a later stage awaits has no tensor yet.
+    present = [buffer for buffer in buffers if buffer.tensor is not None]
     # JAX's own arrays need no ordering: XLA's stream and allocator are theirs.
     adapters = dict.fromkeys([backend, *(buffer.adapter for buffer in buffers)])
     streams = {adapter: adapter.stream(device) for adapter in adapters if adapter.NAME != "jax"}
@@ -108,7 +110,7 @@ def run(
                 output.__dlpack__(stream=stream.handle)  # An export makes the stream wait.
     except BaseException:
         # After an interrupt no stream may be waiting, and yet the operands are about to be freed.
-        for buffer in buffers:
+        for buffer in present:
             buffer.adapter.synchronize(buffer.tensor)
         raise
 
@@ -116,7 +118,7 @@ def run(
     if backend.NAME == "jax":
         with apart_from_caller(x64=True):
             tensors = [_view(y, 0, result.shape, result.dtype, target) for y, result in pairs]
-        if not any(buffer.adapter is backend and buffer.tensor.committed for buffer in buffers):
+        if not any(buffer.adapter is backend and buffer.tensor.committed for buffer in present):
             tensors = list(map(_private_jax.uncommitted, tensors))
     else:
         stream = streams[backend]

@@ -18,6 +18,7 @@ from benchmarks import (
     report,
     sampling,
     search,
+    server,
     slicing,
 )
 from benchmarks.cases import Case, Settings
@@ -47,6 +48,7 @@ FAMILIES = {
     "categorical_batches": Family(decoding.batches, "BxV", "categorical"),
     "adjust_logits": Family(decoding.adjust_logits, "BxV"),
     "next_token": Family(decoding.next_token, "BxV"),
+    "server": Family(server.cases, "BxV"),
     "verify_draft": Family(decoding.verify_draft, "BxV"),
     "strided_slice": Family(slicing.strided_slice, None),
     "select": Family(slicing.select, None),

@@ -77,6 +77,17 @@ class Counts:
     refusal: str | None
     """Why the launcher must leave the program to XLA's runtime."""
 
+    def __add__(self, other: "Counts") -> "Counts":
+        """For one program after another."""
+        return Counts(
+            self.launches + other.launches,
+            self.waits + other.waits,
+            self.atomics + other.atomics,
+            self.reads + other.reads,
+            max(self.temporary_megabytes, other.temporary_megabytes),
+            self.refusal or other.refusal,
+        )
+
 
 def count(build: Callable[[Options], Any]) -> Counts:
     """For the program that `build(options)` compiles, with the launcher's options."""

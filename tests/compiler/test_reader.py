@@ -34,7 +34,7 @@ HEADLINES = {
 
 
 def built(fn, *arrays):
-    program = Program(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], x64=True)
+    program = Program(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], True, None)
     return program, program.build(h100.device(), launcher.OPTIONS)
 
 

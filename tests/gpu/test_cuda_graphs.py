@@ -155,3 +155,25 @@ def test_reduce_overhead_needs_no_compile_as_it_records(torch, is_transposed):
     for _ in range(4):
         assert torch.equal(model(x), x[:, 1] + 1)
         xops.clear_cache()
+
+
+def test_a_captured_step_reads_new_logits_options_seeds_and_steps(torch, capture):
+    def request(seed):
+        rng = np.random.default_rng(seed)
+        return {
+            "logits": (rng.normal(size=(3, 300)) * 2).astype("f4"),
+            "generated": rng.integers(-1, 300, (3, 9)),
+            "repetition_penalty": rng.uniform(1, 2, 3).astype("f4"),
+            "temperature": rng.uniform(0.5, 2, 3).astype("f4"),
+            "top_k": rng.permutation([0, 5, 100]),
+            "top_p": rng.uniform(0.1, 1, 3).astype("f4"),
+            "seed": rng.integers(0, 99, 3),
+            "step": rng.integers(0, 99, 3),
+        }
+
+    tensors = {name: tensor("torch", value, "gpu") for name, value in request(0).items()}
+    replay = capture(lambda: xops.next_token(**tensors, top_logprobs=2, check=False).token)
+    for seed in (1, 2):
+        for name, value in request(seed).items():
+            tensors[name].copy_(tensor("torch", value, "gpu"))
+        assert_same(replay(), xops.next_token(**request(seed)).token)

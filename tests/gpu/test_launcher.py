@@ -87,6 +87,25 @@ def test_a_long_program_is_replayed_as_a_graph_with_each_calls_own_values(torch)
     assert len(kernels._graphs) == 4
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: xops.categorical(logits=x, seed=0, top_k=50, top_p=0.9),
+        lambda x: xops.categorical(logits=x, seed=0, top_p=0.01),
+        lambda x: xops.categorical(logits=x, seed=0, top_k=[0, 99], return_logprobs=True)[0],
+        lambda x: xops.categorical(logits=x, seed=0, num_samples=200, method="systematic"),
+        lambda x: xops.filter_logits(x, top_p=0.5),
+        lambda x: xops.next_token(x, seed=0, top_k=5, top_logprobs=3).top_tokens,
+        lambda x: xops.verify_draft(x, [7], seed=0, top_k=5)[0],
+    ],
+    ids=["top-k", "retried", "logprobs", "many", "filter", "next_token", "verify_draft"],
+)
+def test_the_samplers_take_the_launcher_and_equal_the_cpu(torch, runs, call):
+    logits = np.random.default_rng(0).integers(-4, 0, (2, 700)).astype("f4")
+    assert_same(call(tensor("torch", logits, "gpu")), call(logits))
+    assert set(runs) == {"launcher"}
+
+
 def test_a_branch_and_another_frameworks_tensor_go_to_xla(torch, runs):
     x = tensor("torch", X, "gpu")
     branching = interop.wrap(lambda x: jax.lax.cond(x.sum() > 0, jnp.cumsum, jnp.ravel, x))

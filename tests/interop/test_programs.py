@@ -11,8 +11,7 @@ import pytest
 import xops
 from interop import _programs
 from interop._adapters import numpy as numpy_adapter
-from interop._extend import Call, Op, Tuning, apply
-from interop._launch import program
+from interop._extend import Call, Op, apply
 
 COUNT = 8
 
@@ -31,14 +30,11 @@ def unfused(x):
     return (x,)
 
 
-def op_of(kernel, branches=False):
-    def plan(arrays, route):
-        return Call(kernel, arrays, tuning=Tuning(branches=branches))
-
-    return Op("test", lambda *arrays: arrays, plan, list)
+def op_of(kernel):
+    return Op("test", lambda *arrays: arrays, lambda arrays, route: Call(kernel, arrays), list)
 
 
-INCREMENT, UNFUSED = op_of(lambda x: (x + 1,), branches=True), op_of(unfused)
+INCREMENT, UNFUSED = op_of(lambda x: (x + 1,)), op_of(unfused)
 
 
 def increment(size):
@@ -102,18 +98,7 @@ def accepted(device_path, monkeypatch):
     return seen
 
 
-def test_this_xla_knows_the_options_for_a_cuda_graph(accepted):
-    increment(10)
-    assert accepted == [program.CUDA_GRAPH]
-
-
-@pytest.mark.parametrize(
-    "unknown", [{"xla_gpu_no_such_option": 2}, {"xla_gpu_enable_command_buffer": "NO_SUCH_KIND"}]
-)
-def test_without_them_a_program_is_compiled_plainly_and_stays_deterministic(
-    accepted, monkeypatch, unknown
-):
-    monkeypatch.setattr(program, "CUDA_GRAPH", unknown)
+def test_deterministic_mode_has_its_option(accepted, monkeypatch):
     monkeypatch.setattr(numpy_adapter, "is_deterministic", lambda: True)
     increment(10)
     assert accepted == [{"xla_gpu_deterministic_ops": True}]

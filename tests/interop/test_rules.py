@@ -39,12 +39,11 @@ COPIED = {
     "cpu": {
         "scale_durations",
         "alignment",
-        "pool_by_duration",
         "gaussian_expand",
         "monotonic_durations",
         "verify_draft",
     },
-    "device": {"alignment"},
+    "device": set(),
 }
 EVERY_OP = pytest.mark.parametrize("name", OPS)
 

@@ -45,6 +45,9 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     scores = RNG.integers(-3, 3, (2, 70, 9)).astype("f4")
     assert_same(xops.monotonic_durations(scores), reference.monotonic_durations(scores))
     logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
+    for options in ({}, {"top_p": 0.3}):
+        traced = jax.jit(lambda x, options=options: xops.categorical(logits=x, seed=0, **options))
+        assert_close(traced(logits), xops.categorical(logits=logits, seed=0, **options), 0)
     assert_close(xops.filter_logits(logits, top_p=0.3), reference.filter_logits(logits, top_p=0.3))
     for options in ({"top_p": 0.3}, {"top_k": 40}):
         monkeypatch.setattr(jax.lax, "platform_dependent", gpu_side)

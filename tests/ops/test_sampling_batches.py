@@ -41,11 +41,16 @@ def test_every_batch_size_to_256_shares_20_programs_and_the_same_draws(path, sli
 def test_slices_cover_each_row_and_repeat_at_most_an_eighth():
     for count in range(1, 600):
         for most in (1, 8, count):
-            runs = list(cpu._slices(count, most))
+            equal = cpu.slices(count, most, one_size=True)
+            assert {row for start, size in equal for row in range(start, start + size)} == set(
+                range(count)
+            )
+            assert {size for _, size in equal} in ({1}, {4}, {16}, {64}, {256})
+            runs = cpu.slices(count, most, one_size=False)
             rows = [row for start, size in runs for row in range(start, start + size)]
             assert set(rows) == set(range(count)) and len(rows) <= count * 9 / 8
             assert all(size <= most and size.bit_count() == 1 for _, size in runs)
-        assert len(runs) <= 4
+        assert len(runs) <= 5
 
 
 def test_one_seed_draws_as_a_program_of_the_batchs_own_size_does(path, slices):
@@ -83,6 +88,20 @@ def test_growing_histories_and_drafts_share_programs(path):
             tokens, _ = xops.verify_draft(*(tensor("torch", a) for a in given), temperature=0)
             assert_same(tokens, given[0].argmax(2))
     assert len(seen) <= 1
+
+
+def test_a_longer_history_or_bias_compiles_only_the_stage_that_reads_it(path):
+    def step(length, top_k):
+        request = {"generated": [[3] * length] * 4, "bias": dict.fromkeys(range(length // 9), 1.0)}
+        x = np.zeros((4, 100), "f4")
+        return xops.next_token(
+            x, **request, presence_penalty=1, top_k=top_k, seed=0, top_logprobs=2
+        )
+
+    step(10, 5)
+    with compiles() as seen:
+        step(10, 60), step(300, 5), step(600, 60 if path != "cpu" else 90)
+    assert len(seen) <= 2
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from harness import native
 from harness.native import BFLOAT16, values
-from scipy import special
+from scipy import special, stats
 from support import assert_close, assert_same, gradients, layouts, numeric_gradient, tensor
 
 import xops
@@ -31,12 +31,15 @@ def mixed_options(rng, rows):
 @pytest.mark.parametrize(
     ("logits", "options", "expected"),
     [
-        ([1, 1, 1, 0], {"top_k": 2}, [1, 1, 1, 0]),
-        ([0, -0.0, -1, -np.inf], {"top_k": 1}, [1, 1, 0, 0]),
+        ([1, 1, 1, 0], {"top_k": 2}, [1, 1, 0, 0]),
+        ([0, -0.0, -1, -np.inf], {"top_k": 1}, [1, 0, 0, 0]),
         ([0, 1, -np.inf, -np.inf], {"top_k": 3}, [1, 1, 0, 0]),
+        ([1, 20, 3, 20], {"top_p": 0}, [0, 1, 0, 0]),
+        ([0, 0, 0, 0], {"top_k": 3, "top_p": 0.5}, [1, 1, 0, 0]),
+        ([0, 0, 0, -9], {"min_p": 1}, [1, 1, 1, 0]),
         ([0, 3, 3, 1], {"temperature": 0}, [0, 1, 0, 0]),
         (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0.8}, [1, 1, 0, 0]),
-        (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0.81}, [1, 1, 1, 1]),
+        (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0.81}, [1, 1, 1, 0]),
         (np.log([0.5, 0.3, 0.1, 0.1]), {"top_p": 0}, [1, 0, 0, 0]),
         ([0, -90, -200, -1e30], {"top_p": 1}, [1, 1, 1, 1]),
         (np.log([0.4, 0.3, 0.2, 0.1]), {"top_k": 2, "top_p": 0.55}, [1, 0, 0, 0]),
@@ -69,7 +72,7 @@ def test_mixed_rows_equal_the_reference_and_draws_stay_inside(classes, dtype):
 
 
 @pytest.mark.parametrize("classes", [4099, 50257])
-def test_the_best_classes_may_crowd_into_any_block_or_lane(classes):
+def test_the_best_classes_may_crowd_into_any_block(classes):
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(6, classes)).astype("f4") - 20
     places = [np.s_[-45:], np.s_[-70:], np.s_[:200], np.s_[5:2000:16], np.s_[7::128], np.s_[-3:]]
@@ -96,13 +99,42 @@ def test_traced_options_keep_the_same_classes():
     assert_same(kept(got), kept(reference.filter_logits(logits, **options)))
 
 
-def test_ties_beyond_the_shortlist_are_all_kept_and_drawn():
-    logits = np.zeros((200, 20_000), "f4")
-    logits[:, ::100] = 1
-    assert (kept(xops.filter_logits(logits, top_k=5)) == (logits == 1)).all()
-    draws = xops.categorical(logits=logits, top_k=5, seed=0)
-    assert not (draws % 100).any()
-    assert draws.max() > 15_000
+TIED = {
+    "top_k": np.array([1, 5, 50, 64, 65, 700, 0, 0, 0, 0, 40, 300]),
+    "top_p": np.array([1, 1, 1, 0.9, 1, 0.5, 0, 0.05, 0.5, 0.99, 0, 0.9], "f4"),
+}
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(1000, "f4"), (9001, BFLOAT16)], ids=str)
+def test_ties_go_to_the_lower_id_whichever_step_settles_a_row(path, classes, dtype):
+    """Few distinct values, so that every cut falls inside a long run of ties."""
+    logits = np.random.default_rng(0).integers(-5, 0, (12, classes)).astype(dtype)
+    expected = kept(reference.filter_logits(logits, **TIED))
+    assert expected[:3].sum(1).tolist() == [1, 5, 50]
+    assert_same(kept(xops.filter_logits(logits, **TIED)), expected)
+    for step in range(8):
+        draws = xops.categorical(logits=logits, seed=0, step=step, **TIED)
+        assert expected[range(12), draws].all()
+        assert_same(xops.categorical(logits=logits, seed=0, step=step, check=False, **TIED), draws)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0}], ids=str)
+def test_keeping_one_class_is_greedy(path, options):
+    logits = np.tile(np.float32([1, 20, 3, 20]), (64, 1))
+    assert set(xops.categorical(logits=logits, seed=0, **options)) == {1}
+
+
+@pytest.mark.parametrize("options", [{"top_k": 6}, {"top_p": 0.3}], ids=str)
+def test_the_ties_that_are_kept_are_drawn_evenly(path, options):
+    draws = xops.categorical(logits=np.zeros((3000, 20), "f4"), seed=0, **options)
+    assert len(np.bincount(draws)) == 6 and stats.chisquare(np.bincount(draws)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("top_k", [3, 50])
+def test_the_likeliest_of_a_very_long_row(path, top_k):
+    logits = np.random.default_rng(0).integers(0, 20_000, (1, 170_003)).astype("f4")
+    expected = kept(reference.filter_logits(logits, top_k=top_k))
+    assert_same(kept(xops.filter_logits(logits, top_k=top_k)), expected)
 
 
 @pytest.mark.needs("torch", "transformers")

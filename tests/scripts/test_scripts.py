@@ -47,6 +47,7 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
         ("expand", (2, 5, 8)),
         ("monotonic_durations", (2, 9, 4)),
         *((op, (8, 256)) for op in ("categorical", "adjust_logits", "next_token", "verify_draft")),
+        ("server", (1, 64)),
         ("matmul", (8, 8)),
     ],
 )

@@ -66,10 +66,15 @@ def pool_by_duration(
         ignore: A value to leave out, such as 0 or NaN for unvoiced pitch.
         check: As in `expand`.
     """
-    op, adapter = POOL if ignore is None else POOL_IGNORING, adapter_of(frames)
+    args = PoolArgs(frames, durations, axis, reduce, ignore, check)
+    return apply(op_for(frames, ignore), args)[0]
+
+
+def op_for(frames: Tensor, ignore: Any) -> Op:
+    adapter = adapter_of(frames)
     if adapter is not None and adapter.NAME == "jax" and _would_wrap(frames.dtype):
-        op = POOL_COUNTING
-    return apply(op, PoolArgs(frames, durations, axis, reduce, ignore, check))[0]
+        return POOL_COUNTING
+    return POOL if ignore is None else POOL_IGNORING
 
 
 def _would_wrap(dtype: np.dtype) -> bool:

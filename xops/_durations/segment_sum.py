@@ -113,7 +113,9 @@ def _sum_by_chunks(
     starts, ends = -(-starts // size), -(-ends // size)
     how = Summation(_CHUNK_OF_CHUNKS, how.most_chunks // _CHUNK_OF_CHUNKS, how.in_order)
     rows = Rows(lax.optimization_barrier(chunks))
-    return heads + _sum_by_chunks(rows, starts, jnp.where(is_long, ends - starts, 0), owners, how)
+    tails = _sum_by_chunks(rows, starts, jnp.where(is_long, ends - starts, 0), owners, how)
+    # All levels together are too many terms for one of a GPU's kernels.
+    return heads + lax.optimization_barrier(tails)
 
 
 def _sum_short_runs(frames: Rows, starts: Array, counts: Array, longest: int) -> Array:

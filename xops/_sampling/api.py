@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
+import jax
+
 from interop._extend import (
     Array,
     Call,
+    Output,
     Planned,
     Route,
     Spec,
@@ -16,10 +19,11 @@ from interop._extend import (
     is_recorded,
 )
 from xops import _checks
-from xops._sampling import checks, cpu, distribution, sample, seeds
-from xops._sampling.batching import Options
+from xops._buckets import pack
+from xops._sampling import checks, distribution, sample, seeds
 from xops._sampling.buckets import Batch
-from xops._sampling.ops import AS_GRAPH, planned, row_op
+from xops._sampling.ops import planned, retrying, row_op
+from xops._sampling.rows import Options
 
 P = ParamSpec("P")
 
@@ -62,6 +66,13 @@ class FilterArgs(NamedTuple):
     top_k: Any
     top_p: Any
     min_p: Any
+
+
+def one_of(logits: Tensor | None, probs: Tensor | None) -> tuple[Tensor, bool]:
+    """The data, and whether it is `probs`."""
+    if (logits is None) == (probs is None):
+        raise TypeError(f"categorical needs exactly one of logits and probs. {_CHOICE}")
+    return (probs, True) if logits is None else (logits, False)
 
 
 def _by_name_only(fn: Callable[P, Any]) -> Callable[P, Any]:
@@ -115,19 +126,16 @@ def categorical(
         return_logprobs: Whether to return `(samples, logprobs)`, under the filtered distribution.
         check: If False, or if traced, a bad row gives -1 and not a `ValueError`.
     """
-    if (logits is None) == (probs is None):
-        raise TypeError(f"categorical needs exactly one of logits and probs. {_CHOICE}")
-    is_probs = logits is None
-    x = probs if is_probs else logits
+    x, is_probs = one_of(logits, probs)
     seed, key = seeds.seed_and_key(x, seed, key)
-    given = (is_probs, temperature, top_k, top_p, min_p)
-    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *given)
+    options = (is_probs, temperature, top_k, top_p, min_p)
+    args = DrawArgs(x, seed, key, step, num_samples, replace, method, check, *options)
     if return_logprobs and not is_recorded(args):
         return tuple(apply(DRAW_WITH_LOGPROBS, args))
     # As an op of their own, the log-probabilities get a gradient that does not draw again.
     samples = apply(DRAW, args)[0]
     return (
-        (samples, apply(LOGPROBS, LogprobArgs(x, samples, *given))[0])
+        (samples, apply(LOGPROBS, LogprobArgs(x, samples, *options))[0])
         if return_logprobs
         else samples
     )
@@ -145,11 +153,11 @@ def filter_logits(
     """The scaled logits, with -inf for each class that `categorical` would never draw.
 
     >>> xops.filter_logits([1.0, 1.0, 1.0, 0.0], temperature=0.5, top_k=2)
-    array([  2.,   2.,   2., -inf])
+    array([  2.,   2., -inf, -inf])
 
     The filters apply in this order. Each is a number, or one for each row with as many axes as the
     batch. None turns it off, for a row too.
-    Classes that tie with the last one kept are kept too.
+    Among equal classes the lower id counts as the likelier, so top-k keeps exactly `k`.
 
     Args:
         logits: Classes on the last axis. NaN and +inf stay, for `categorical` to refuse.
@@ -161,49 +169,66 @@ def filter_logits(
     return apply(FILTER, FilterArgs(logits, temperature, top_k, top_p, min_p))[0]
 
 
-def _describe_draw(args: DrawArgs, on_host: bool = False, with_logprobs: bool = False) -> Batch:
+def _describe_draw(args: DrawArgs, route: Route, with_logprobs: bool = False) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
     args = checks.without_empty_lists(args, x.shape[:-1])
     draws = checks.read_draws(args.num_samples, args.replace, args.method)
-    batch, count = x.shape[:-1], draws.samples
+    batch, count, probs, check = x.shape[:-1], draws.samples, args.is_probs, bool(args.check)
     if count is not None:
         checks.refuse_too_many(x, count)
-    options, given = checks.read_options(x, args.is_probs, args, args.check, on_host)
-    arrays, form, ranks = seeds.read_seeds(args, batch, on_host)
-    distinct = None if args.replace else count
+    options = checks.read_options(x, probs, args, check)
+    arrays, form, ranks = seeds.read_seeds(args, batch, route)
+    steps = checks.steps_for(options, x, route, may_retry=check and count in (None, 1))
+    verify = functools.partial(checks.verify, x, options, probs, None if args.replace else count)
+    describe = functools.partial(_describe_draw, with_logprobs=with_logprobs)
     call = Call(
         sample.categorical,
         (x, *options, *arrays),
-        (form, given, draws, with_logprobs, bool(args.check)),
-        check=functools.partial(checks.verify, x, options, args.is_probs, distinct)
-        if args.check
-        else None,
+        (form, probs, steps, draws, check),
+        check=retrying(verify, describe, args) if check else None,
         output_sharding=(*range(x.ndim - 1), None),
-        tuning=AS_GRAPH,
     )
     row = () if count is None else (count,)
-    results = [(row, _checks.INT64)]
+    found = Batch(call, x, batch, (1, 0, 0, 0, 0, *ranks), [(row, _checks.INT64)])
+    found.is_slow_to_compile = options.has_cut
     if with_logprobs:
-        results += [(row, _checks.at_least_float32(x.dtype))]
-    return Batch(call, x, batch, (1, 0, 0, 0, 0, *ranks), results)
+        static = (checks.steps_for(options, x, route), *call.static)
+        found.call, found.in_stages = (
+            call._replace(kernel=_with_logprobs, static=static),
+            _in_stages,
+        )
+        found.results = [*found.results, (row, _checks.at_least_float32(x.dtype))]
+    return found
+
+
+def _add_logprobs(x: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:
+    *arrays, samples, probs, steps, check = rest
+    results = (samples, *distribution.logprobs(x, *arrays, samples, probs, steps))
+    return (*results, sample.survey(x, samples, probs)) if check else results
+
+
+def _with_logprobs(x: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:
+    *arrays, filtering, form, probs, steps, draws, check = rest
+    (samples,) = sample.categorical(x, *arrays, form, probs, steps, draws, False)
+    return _add_logprobs(x, *arrays[:4], samples, probs, filtering, check)
+
+
+def _in_stages(call: Call, rows: int) -> Call:
+    """The draw has the program that it has without log-probabilities, and so rounds alike."""
+    filtering, form, probs, steps, draws, check = call.static
+    draw = pack(Call(sample.categorical, call.arrays, (form, probs, steps, draws, False)))
+    shape = (rows,) if draws.samples is None else (rows, draws.samples)
+    arrays = (*call.arrays[:5], Output(shape, _checks.INT64, draw, 0))
+    return call._replace(kernel=_add_logprobs, arrays=arrays, static=(probs, filtering, check))
 
 
 def _plan_draw(args: DrawArgs, route: Route, with_logprobs: bool = False) -> Planned:
-    if route is Route.HOST and with_logprobs:
-        return _draw_with_logprobs_on_cpu(args)
-    batch = _describe_draw(args, route is Route.HOST, with_logprobs)
+    batch = _describe_draw(args, route, with_logprobs)
     if route is Route.TRACE and args.check:
         count = checks.read_draws(args.num_samples, args.replace, args.method).samples
         if count is None or (type(count) is int and count > 0):
             checks.refuse_before_tracing(batch.data, args.is_probs, None if args.replace else count)
     return planned(batch, route)
-
-
-def _draw_with_logprobs_on_cpu(args: DrawArgs) -> list[Array]:
-    """Two programs, so that XLA rounds the draw as it does without the log-probabilities."""
-    (samples,) = cpu.run(_describe_draw(args, on_host=True))
-    options = {name: getattr(args, name) for name in ("is_probs", *Options._fields)}
-    return [samples, *cpu.run(_describe_logprobs(LogprobArgs(args.x, samples, **options), True))]
 
 
 def _draw_specs(args: DrawArgs, with_logprobs: bool = False) -> list[Spec]:
@@ -219,16 +244,15 @@ def _assert_drawn(args: DrawArgs, results: Any) -> tuple[Any, str] | None:
     return ((results[0] >= 0).all(), complaint) if args.check else None
 
 
-def _describe_logprobs(args: LogprobArgs, on_host: bool = False) -> Batch:
+def _describe_logprobs(args: LogprobArgs, route: Route) -> Batch:
     x = checks.read_data(args.x, args.is_probs)
     args = checks.without_empty_lists(args, x.shape[:-1])
-    options, given = checks.read_options(x, args.is_probs, args, False, on_host)
+    options = checks.read_options(x, args.is_probs, args, False)
     call = Call(
         distribution.logprobs,
         (x, *options, args.samples),
-        (given,),
+        (args.is_probs, checks.steps_for(options, x, route)),
         output_sharding=(*range(x.ndim - 1), None),
-        tuning=AS_GRAPH,
     )
     row = args.samples.shape[x.ndim - 1 :]
     results = [(row, _checks.at_least_float32(x.dtype))]
@@ -240,23 +264,22 @@ def _logprob_specs(args: LogprobArgs) -> list[Spec]:
     return [Spec(args.samples.shape, _checks.at_least_float32(x.dtype))]
 
 
-def _describe_filter(args: FilterArgs, on_host: bool = False) -> Batch:
+def _describe_filter(args: FilterArgs, route: Route) -> Batch:
     x = checks.read_data(args.logits, probs=False)
     args = checks.without_empty_lists(args, x.shape[:-1])
-    options, given = checks.read_options(x, False, args, True, on_host)
+    options = checks.read_options(x, False, args, True)
     call = Call(
         distribution.filter_logits,
         (x, *options),
-        (given,),
+        (checks.steps_for(options, x, route),),
         output_sharding=tuple(range(x.ndim)),
-        tuning=AS_GRAPH,
     )
     results = [(x.shape[-1:], _checks.at_least_float32(x.dtype))]
     return Batch(call, x, x.shape[:-1], (1, 0, 0, 0, 0), results)
 
 
 def _plan_filter(args: FilterArgs, route: Route) -> Planned:
-    batch = _describe_filter(args, route is Route.HOST)
+    batch = _describe_filter(args, route)
     if route is Route.DEVICE:
         checks.refuse_bad_options(Options(*batch.call.arrays[1:]))
     return planned(batch, route)

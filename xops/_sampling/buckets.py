@@ -35,6 +35,10 @@ class Batch:
     """Whether the first result has such an axis too."""
     is_copied: bool = False
     """Whether the kernel works on a copy of the data."""
+    is_slow_to_compile: bool = False
+    """If so, all slices of a batch have one size, so that a call compiles one set of programs."""
+    in_stages: Callable[[Call, int], Call] | None = None
+    """From the call on padded arrays, and their rows, to the last of several that do the same."""
 
 
 @bounded(4096)
@@ -79,16 +83,19 @@ def in_buckets(batch: Batch) -> Call:
             x = flattened(x, batch.shape, rank)
         elif lead != batch.shape and rows > 1:
             return call
+        elif x.strides is not None:
+            x = x.row_major_copy()  # Once, for all stages.
         # Padding repeats the last row: one of zeros is all ties, and would take the rare branch.
         # Token ids are padded with -1.
         fills = (None,) if length is None else (None, -1 if x.dtype.kind in "iu" else None)
         arrays.append(Padded(x, (rows, *row), shape, fills))
     results = [(batch.shape + row, dtype) for row, dtype in batch.results]
     crops = [(count, *batch.results[0][0])] if batch.has_ragged_result else []
-    return pack(call._replace(arrays=tuple(arrays), results=results), crops)
+    call = call._replace(arrays=tuple(arrays), results=results)
+    return pack(batch.in_stages(call, size) if batch.in_stages else call, crops)
 
 
-def gradient_in_buckets(describe: Callable[[Any], Batch]) -> Callable[..., Call | None]:
+def gradient_in_buckets(describe: Callable[[Any, Route], Batch]) -> Callable[..., Call | None]:
     """An `Op.vjp` for the data alone: an option that all rows share would count the padding."""
 
     def plan(
@@ -96,7 +103,7 @@ def gradient_in_buckets(describe: Callable[[Any], Batch]) -> Callable[..., Call 
     ) -> Call | None:
         if route is Route.TRACE or tuple(wanted) != args._fields[:1]:
             return None
-        batch = describe(args)
+        batch = describe(args, route)
         ranks = [len(row) for row, dtype in batch.results if is_inexact(dtype)]
         return in_buckets(
             dataclasses.replace(
@@ -104,6 +111,7 @@ def gradient_in_buckets(describe: Callable[[Any], Batch]) -> Callable[..., Call 
                 call=pull_back(batch.call, (0,), cotangents),
                 ranks=(*ranks, *batch.ranks),
                 results=[(batch.data.shape[-1:], batch.data.dtype)],
+                in_stages=None,
                 lengths={i + len(ranks): size for i, size in batch.lengths.items()},
             )
         )

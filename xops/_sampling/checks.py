@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Array, Buffer, Spec, bounded, fetch, is_float
+from interop._extend import Array, Buffer, Route, Spec, bounded, fetch, is_float
 from xops import _checks
-from xops._sampling.batching import Input, Options
-from xops._sampling.sample import Draws, probability_tolerance
+from xops._sampling.ranking import SHORTLIST
+from xops._sampling.rows import Options, Steps
+from xops._sampling.sample import Draws, Status, probability_tolerance
 
 METHODS = ("iid", "stratified", "systematic")
 
-_ONE_DRAW = Draws(None, True, "iid")
+_ONE_DRAW = Draws()
 _NUMBERS = frozenset((int, float, type(None)))
-# Each leaves a quarter spare for ties. Above the last, the cut is searched for.
-_CANDIDATES = (64, 320, 1280)
 
 _LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _RANGES: dict[str, tuple[float, float, str]] = {
@@ -142,37 +141,28 @@ def read_option(name: str, value: Any, x: Array, check: bool) -> Array | None:
         if check:
             refuse_out_of_range(name, array)
         if counts:
-            return np.clip(array.astype(np.float64), -2, 1 << 30).astype(np.int32)
+            return np.asarray(np.clip(array.astype(np.float64), -2, 1 << 30), np.int32)
         # One type, so that [1, 0] and [0.7, 0] share a program.
         with np.errstate(over="ignore"):
             return array.astype(_checks.at_least_float32(x.dtype), copy=False)
     return array
 
 
-def read_options(
-    x: Array, probs: bool, args: Any, check: bool, on_host: bool
-) -> tuple[Options, Input]:
-    given = (args.temperature, args.top_k, args.top_p, args.min_p)
-    if type(x) in (np.ndarray, Buffer) and _NUMBERS.issuperset(map(type, given)):
-        return _plain_options(x.shape[-1], x.dtype, probs, check, on_host, *given)
-    return _read_options(x, probs, check, on_host, *given)
+def read_options(x: Array, probs: bool, args: Any, check: bool) -> Options:
+    values = (args.temperature, args.top_k, args.top_p, args.min_p)
+    if type(x) in (np.ndarray, Buffer) and _NUMBERS.issuperset(map(type, values)):
+        return _plain_options(x.shape[-1], x.dtype, probs, check, *values)
+    return _read_options(x, probs, check, *values)
 
 
 @bounded(256, typed=True)
-def _plain_options(classes: int, dtype: np.dtype, *rest: Any) -> tuple[Options, Input]:
+def _plain_options(classes: int, dtype: np.dtype, *rest: Any) -> Options:
     return _read_options(Spec((classes,), dtype), *rest)
 
 
 def _read_options(
-    x: Array,
-    probs: bool,
-    check: bool,
-    on_host: bool,
-    temperature: Any,
-    top_k: Any,
-    top_p: Any,
-    min_p: Any,
-) -> tuple[Options, Input]:
+    x: Array, probs: bool, check: bool, temperature: Any, top_k: Any, top_p: Any, min_p: Any
+) -> Options:
     if temperature is None or (probs and type(temperature) in (int, float) and temperature == 1):
         # Plain weights need no logarithm.
         temperature = None if probs else 1.0
@@ -182,16 +172,35 @@ def _read_options(
         read_option("top_p", top_p, x, check),
         read_option("min_p", min_p, x, check),
     )
-    size, all_top_k = _CANDIDATES[0], False
-    if isinstance(options.top_k, np.ndarray):
-        wanted = options.top_k
-        largest = int(wanted.max(initial=0, where=wanted <= _CANDIDATES[-1] * 0.8))
-        size = next(size for size in _CANDIDATES if largest <= size * 0.8)
-        # One value for each row may be 0 in the next call, which must not compile again.
-        all_top_k = not wanted.ndim and type(x.shape[-1]) is int and 0 < int(wanted) < x.shape[-1]
-        if not wanted.ndim and wanted in (0, -1):
-            options = options._replace(top_k=None)
-    return options, Input(probs, size, all_top_k, on_host)
+    is_off = (
+        type(options.top_k) is np.ndarray and not options.top_k.ndim and options.top_k in (0, -1)
+    )
+    return options._replace(top_k=None) if is_off else options
+
+
+_ON_HOST, _IN_A_TRACE = Steps(on_host=True), Steps()
+_SHORTLIST_ALONE = Steps(rounds=0, search=False, branches=False)
+_EVERY_STEP = Steps(shortlist=False, branches=False)
+# Three rounds leave one row in 6,000 unsettled at p = 0.9.
+_QUICK = Steps(rounds=3, search=False, branches=False)
+
+
+def steps_for(options: Options, x: Array, route: Route, may_retry: bool = False) -> Steps:
+    """On a GPU there is no branch. A call that `may_retry` leaves rare rows to a second one."""
+    if route is Route.HOST:
+        return _ON_HOST
+    top_k, classes = options.top_k, x.shape[-1]
+    if (
+        type(top_k) is np.ndarray
+        and type(classes) is int
+        and (route is Route.DEVICE or not top_k.ndim)
+    ):
+        if ((top_k > 0) & (top_k <= min(SHORTLIST, classes - 1))).all():
+            return _SHORTLIST_ALONE
+        may_retry &= not ((top_k > SHORTLIST) & (top_k < classes)).any()
+    if route is Route.TRACE:
+        return _IN_A_TRACE
+    return _QUICK if may_retry and options.has_cut else _EVERY_STEP
 
 
 def refuse_bad_options(options: Any) -> None:
@@ -250,9 +259,9 @@ def warn_of_probabilities(logits: Array) -> None:
         )
 
 
-def verify(x: Array, options: Options, probs: bool, distinct: int | None, status: Any) -> None:
-    """Names a bad row, and warns of probabilities as logits. `status` is `sample.survey`'s."""
-    bad_row, suspect, _ = status
+def verify(x: Array, options: Options, probs: bool, distinct: int | None, status: Status) -> None:
+    """Names a bad row, and warns of probabilities as logits."""
+    bad_row, suspect, *_ = status
     if bad_row >= 0:
         # Options on a device are read only once a row has failed.
         refuse_bad_options(options)

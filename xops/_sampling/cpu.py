@@ -1,34 +1,38 @@
-"""The sampler's shortcuts for host memory."""
+"""Runs a batch in host memory: in slices of rows where that spares a padded copy."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from interop._extend import Call, pooled_rows, run_on_cpu
+from xops._sampling.blocks import LONG_ROW
 from xops._sampling.buckets import FIRST_ROW, Batch, flattened, in_buckets, rows_bucket
+from xops._sampling.sample import Status
 
 # Below either, a padded copy costs less than a further call, or than a further compile is worth.
 _SMALL_BATCH = 512 << 10
 _NARROW_ROW = 4 << 10
-# Elements. malloc maps a larger temporary afresh for each call, and every page of it faults:
-# `next_token` of (32, 128256) with a penalty takes 21 ms in slices, and 35 whole.
-_MOST_COPIED = 1 << 20
+# Elements. It bounds the memory that a copy of the logits takes.
+_MOST_COPIED = 1 << 22
+# A further call costs about as much as this many long rows.
+_ROWS_A_CALL = 3
 
 
-def _slices(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """Runs of rows, each a power of two. The last may repeat an eighth of them."""
-    start = 0
-    while start < count:
-        size = 1 << (count - start - 1).bit_length()
-        surplus = start + size - count
-        if size <= most and surplus <= (count // 8 if start else 0):
-            yield count - size, size
-            return
-        size = min(size // 2, most)
-        yield start, size
-        start += size
+def slices(count: int, most: int, one_size: bool) -> list[tuple[int, int]]:
+    """The starts and sizes of runs of rows, each a power of two. The last may repeat some rows."""
+    sizes = [1 << bit for bit in range(min(count, most).bit_length())]
+    if one_size:
+        # Every other size, since each is a set of programs for a server to compile.
+        size = min(reversed(sizes[::2]), key=lambda size: -(-count // size) * (size + _ROWS_A_CALL))
+        return [(start, size) for start in (*range(0, count - size, size), count - size)]
+    runs = [(start, sizes[-1]) for start in range(0, count - sizes[-1] + 1, sizes[-1])]
+    if rest := count % sizes[-1]:
+        size = 1 << (rest - 1).bit_length()
+        if size - rest > count // 8:
+            return runs + [(count - rest + start, n) for start, n in slices(rest, most, False)]
+        runs.append((count - size, size))
+    return runs
 
 
 def _in_slices(batch: Batch, count: int, most: int) -> list[np.ndarray]:
@@ -39,15 +43,15 @@ def _in_slices(batch: Batch, count: int, most: int) -> list[np.ndarray]:
     ]
     room = rows_bucket(count, on_host=True)
     results = [pooled_rows(count, room, row, dtype) for row, dtype in batch.results]
-    for start, size in _slices(count, most):
-        rows, given = slice(start, start + size), list(arrays)
+    for start, size in slices(count, most, one_size=batch.is_slow_to_compile):
+        rows, sliced = slice(start, start + size), list(arrays)
         for i, (x, rank) in enumerate(zip(arrays, batch.ranks, strict=True)):
             if rank == FIRST_ROW:
-                given[i] = np.array(x + start, np.uint32)
+                sliced[i] = np.array(x + start, np.uint32)
             elif x is not None and rank < x.ndim and len(x) == count:
-                given[i] = x[rows]
+                sliced[i] = x[rows]
         part = dataclasses.replace(
-            batch, call=batch.call._replace(arrays=tuple(given)), data=given[0], shape=(size,)
+            batch, call=batch.call._replace(arrays=tuple(sliced)), data=sliced[0], shape=(size,)
         )
         for result, found in zip(results, run_on_cpu(in_buckets(part)), strict=True):
             result[rows] = found
@@ -60,14 +64,19 @@ def run(batch: Batch) -> list[np.ndarray]:
     if call.check is not None:
         batch.call = Call(call.kernel, call.arrays, (*call.static[:-1], False), tuning=call.tuning)
     is_uneven = count & (count - 1) and x.nbytes > max(_SMALL_BATCH, _NARROW_ROW * count)
-    # A slice's result is a temporary too, and may be as large as its data. In small slices, joined
-    # in reused memory, `adjust_logits` of (100, 128256) needs half the memory, and takes 10 ms
-    # against 18 on Zen 3, and 22 against 26 on Ice Lake.
+    # A slice's result is a copy too, and may be as large as its data. In small slices, joined in
+    # reused memory, `adjust_logits` of (100, 128256) needs half the memory, and takes 10 ms against
+    # 18 on Zen 3, and 22 against 26 on Ice Lake.
     is_copied = batch.is_copied or (is_uneven and batch.results[0][0] == x.shape[-1:])
     most = count
-    if is_copied and x.size > _MOST_COPIED:
-        most = 1 << max(0, (_MOST_COPIED * count // x.size).bit_length() - 1)
-    if most < count or is_uneven:
+    limit = _MOST_COPIED if batch.is_copied else _MOST_COPIED // 4
+    if is_copied and x.size > limit:
+        most = 1 << max(0, (limit * count // x.size).bit_length() - 1)
+    if (
+        most < count
+        or is_uneven
+        or (batch.is_slow_to_compile and count and x.shape[-1] >= LONG_ROW)
+    ):
         results = _in_slices(batch, count, most)
     else:
         results = run_on_cpu(in_buckets(batch))
@@ -76,7 +85,7 @@ def run(batch: Batch) -> list[np.ndarray]:
         firsts = drawn.reshape(count, -1)[:, 0]
         worst = firsts.argmin()
         if firsts[worst] < 0:
-            call.check((worst, False, False))
+            call.check(Status(int(worst), False, False, False))
         elif x.shape[-1] >= 3 and 0 <= x.item(0) <= 1:
-            call.check((-1, True, False))
+            call.check(Status(-1, True, False, False))
     return results

@@ -5,15 +5,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._extend import Array, Call, Planned, Route, Spec, Tensor, apply, entry_point, fetch
+from interop._extend import (
+    Array,
+    Buffer,
+    Call,
+    Output,
+    Planned,
+    Route,
+    Spec,
+    Tensor,
+    apply,
+    entry_point,
+    fetch,
+)
 from xops import _checks
+from xops._buckets import Padded, pack
+from xops._kernels import regrouped
 from xops._results import NextToken
-from xops._sampling import checks, decode_checks, penalties, seeds, step
+from xops._sampling import checks, decode_checks, penalties, sample, seeds, step
 from xops._sampling.api import logits_spec
-from xops._sampling.batching import Options
 from xops._sampling.buckets import Batch
-from xops._sampling.ops import AS_GRAPH, planned, row_op
+from xops._sampling.ops import planned, retrying, row_op
 from xops._sampling.penalties import Adjustments
+from xops._sampling.random import Seeds
+from xops._sampling.rows import Options
+from xops._sampling.sample import Draws, Status
 
 _ADJUSTING = ("bias", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -142,46 +158,48 @@ def next_token(
     return NextToken(*apply(STEP, StepArgs(logits, *adjusting, *drawing, top_logprobs, logprobs)))
 
 
-def _history_buckets(given: Adjustments, x: Array, start: int) -> dict[int, int]:
-    """`start` is the position of `given` among the call's arrays."""
-    if given.prompt_length is not None:
+def _history_buckets(adjustments: Adjustments, x: Array, start: int) -> dict[int, int]:
+    """`start` is the position of `adjustments` among the call's arrays."""
+    if adjustments.prompt_length is not None:
         return {}
     return {
-        start + given._fields.index(name): decode_checks.history_bucket(ids, x)
-        for name, ids in (("prompt", given.prompt), ("generated", given.generated))
+        start + adjustments._fields.index(name): decode_checks.history_bucket(ids, x)
+        for name, ids in (("prompt", adjustments.prompt), ("generated", adjustments.generated))
         if ids is not None and type(ids.shape[-1]) is int
     }
 
 
-def _verify_adjusted(given: Adjustments, classes: int, status: Any) -> None:
-    if status[2]:
-        decode_checks.refuse_misuse(given, classes)
+def _verify_adjusted(adjustments: Adjustments, classes: int, status: Any) -> None:
+    if Status(*status).is_misused:
+        decode_checks.refuse_misuse(adjustments, classes)
 
 
-def _describe_adjust(args: AdjustArgs, on_host: bool = False) -> Batch:
+def _describe_adjust(args: AdjustArgs, route: Route) -> Batch:
     x = checks.read_data(args.logits, probs=False)
-    given = decode_checks.read_adjustments(checks.without_empty_lists(args, x.shape[:-1]), x)
+    adjustments = decode_checks.read_adjustments(checks.without_empty_lists(args, x.shape[:-1]), x)
     # What the host has checked needs no status, and so no wait.
-    check = bool(args.check) and decode_checks.has_unchecked(given)
+    check = bool(args.check) and decode_checks.has_unchecked(adjustments)
     call = Call(
         penalties.adjust_logits,
-        (x, *given),
+        (x, *adjustments),
         (check,),
-        check=functools.partial(_verify_adjusted, given, x.shape[-1]) if check else None,
+        check=functools.partial(_verify_adjusted, adjustments, x.shape[-1]) if check else None,
         output_sharding=tuple(range(x.ndim)),
     )
     results = [(x.shape[-1:], _checks.at_least_float32(x.dtype))]
-    lengths = _history_buckets(given, x, 1)
-    return Batch(call, x, x.shape[:-1], (1, *penalties.RANKS), results, lengths)
+    lengths = _history_buckets(adjustments, x, 1)
+    return Batch(
+        call, x, x.shape[:-1], (1, *penalties.RANKS), results, lengths, in_stages=_adjust_in_stages
+    )
 
 
 def _assert_adjusted(args: AdjustArgs | StepArgs, results: Any) -> tuple[Any, str] | None:
     if not args.check:
         return None
     args = checks.without_empty_lists(args, args.logits.shape[:-1])
-    given = decode_checks.read_adjustments(args, args.logits)
+    adjustments = decode_checks.read_adjustments(args, args.logits)
     complaint = "A token id is outside the vocabulary, or a penalty is out of range or idle."
-    return ~penalties.is_misused(given, args.logits.shape[-1]), complaint
+    return ~penalties.is_misused(adjustments, args.logits.shape[-1]), complaint
 
 
 def _step_results(args: StepArgs, x: Array) -> list[tuple[tuple[int, ...], Any]]:
@@ -200,10 +218,10 @@ def _step_results(args: StepArgs, x: Array) -> list[tuple[tuple[int, ...], Any]]
     return [((), ids), ((), floats), ((), ids), ((count,), ids), ((count,), floats)]
 
 
-def _verify_step(x: Array, given: Adjustments, options: Options, status: Any) -> None:
-    _verify_adjusted(given, x.shape[-1], status)
-    bad_row = status[0]
-    if bad_row >= 0 and any(value is not None for value in given):
+def _verify_step(x: Array, adjustments: Adjustments, options: Options, status: Status) -> None:
+    _verify_adjusted(adjustments, x.shape[-1], status)
+    bad_row = status.bad_row
+    if bad_row >= 0 and any(value is not None for value in adjustments):
         checks.refuse_bad_options(options)
         index, where = checks.row_name("logits", x.shape[:-1], bad_row)
         if np.isfinite(fetch(x)[index].astype(np.float64).max(initial=-np.inf)):
@@ -214,28 +232,70 @@ def _verify_step(x: Array, given: Adjustments, options: Options, status: Any) ->
     checks.verify(x, options, False, None, status)
 
 
-def _describe_step(args: StepArgs, on_host: bool = False) -> Batch:
+def _describe_step(args: StepArgs, route: Route) -> Batch:
     x = checks.read_data(args.logits, probs=False)
-    args = checks.without_empty_lists(args, x.shape[:-1])
-    results, given = _step_results(args, x), decode_checks.read_adjustments(args, x)
-    options, known = checks.read_options(x, False, args, args.check, on_host)
-    arrays, form, ranks = seeds.read_seeds(args, x.shape[:-1], on_host)
-    count = results[-1][0][0] if args.logprobs else 0
+    args, check = checks.without_empty_lists(args, x.shape[:-1]), bool(args.check)
+    results, adjustments = _step_results(args, x), decode_checks.read_adjustments(args, x)
+    options = checks.read_options(x, False, args, check)
+    arrays, form, ranks = seeds.read_seeds(args, x.shape[:-1], route)
+    filtering = checks.steps_for(options, x, route) if args.logprobs == "processed" else None
+    reporting = step.Reporting(args.logprobs, results[-1][0][0] if args.logprobs else 0, filtering)
+    verify = functools.partial(_verify_step, x, adjustments, options)
     call = Call(
         step.next_token,
-        (x, options.temperature, *given, *options[1:], *arrays),
-        (form, known, args.logprobs, count, bool(args.check)),
-        check=functools.partial(_verify_step, x, given, options) if args.check else None,
+        (x, options.temperature, *adjustments, *options[1:], *arrays),
+        (form, checks.steps_for(options, x, route, may_retry=check), reporting, check),
+        check=retrying(verify, _describe_step, args) if check else None,
         output_sharding=(*range(x.ndim - 1), None),
-        tuning=AS_GRAPH,
     )
     ranks = (1, 0, *penalties.RANKS, 0, 0, 0, *ranks)
-    lengths, is_adjusted = _history_buckets(given, x, 2), any(a is not None for a in given)
-    return Batch(call, x, x.shape[:-1], ranks, results, lengths, is_copied=is_adjusted)
+    lengths, is_adjusted = (
+        _history_buckets(adjustments, x, 2),
+        any(a is not None for a in adjustments),
+    )
+    batch = Batch(call, x, x.shape[:-1], ranks, results, lengths, in_stages=_step_in_stages)
+    batch.is_copied, batch.is_slow_to_compile = is_adjusted, options.has_cut
+    return batch
+
+
+def _step_in_stages(call: Call, rows: int) -> Call:
+    (logits, temperature, *rest), (form, steps, reporting, check) = call.arrays, call.static
+    adjustments, filters, keys = regrouped(rest, Adjustments, step.Filters, Seeds)
+    options, x, adjusted, misused = (temperature, *filters), logits, None, None
+    if any(value is not None for value in adjustments):
+        adjust = pack(Call(step.adjust, (logits, *_histories_apart(adjustments))))
+        dtype = _checks.at_least_float32(logits.array.dtype)
+        x = adjusted = Output(logits.padded_shape, dtype, adjust, 0)
+        if keys.step is None:
+            keys = keys._replace(step=Output((rows,), np.dtype(np.int32), adjust, 1))
+        misused = Output((), np.dtype(bool), adjust, 2) if check else None
+    draw = Call(sample.categorical, (x, *options, *keys), (form, False, steps, Draws(), False))
+    if reporting.logprobs is None and not check:
+        return draw._replace(results=call.results)
+    if reporting.logprobs != "processed":
+        adjusted, options = None, (None,) * len(options)
+    token = Output((rows,), _checks.INT64, pack(draw), 0)
+    arrays = (logits, adjusted, token, misused, *options)
+    return call._replace(kernel=step.report, arrays=arrays, static=(reporting, check))
+
+
+def _histories_apart(adjustments: Adjustments) -> Adjustments:
+    """Two histories on a device are each padded first, or their programs would multiply."""
+    histories: dict[str, Array] = {"prompt": adjustments.prompt, "generated": adjustments.generated}
+    if not all(type(ids) is Padded and type(ids.array) is Buffer for ids in histories.values()):
+        return adjustments
+    for name, ids in histories.items():
+        call = pack(Call(penalties.as_token_ids, (ids,)))
+        histories[name] = Output(ids.padded_shape, np.dtype(np.int32), call, 0)
+    return adjustments._replace(**histories)
+
+
+def _adjust_in_stages(call: Call, rows: int) -> Call:
+    return call._replace(arrays=(call.arrays[0], *_histories_apart(Adjustments(*call.arrays[1:]))))
 
 
 def _plan_step(args: StepArgs, route: Route) -> Planned:
-    batch = _describe_step(args, route is Route.HOST)
+    batch = _describe_step(args, route)
     # A mask may hide a bad logit from the draw.
     if route is Route.TRACE and args.check and (args.bitmask is None or args.logprobs == "raw"):
         checks.refuse_before_tracing(batch.data, False, None)

@@ -230,7 +230,7 @@ def read_adjustments(args: Any, x: Array) -> Adjustments:
     repetition, frequency, presence = (
         checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES
     )
-    given = Adjustments(
+    adjustments = Adjustments(
         None if args.bias is None else _read_bias(args.bias, x),
         repetition,
         frequency,
@@ -241,13 +241,15 @@ def read_adjustments(args: Any, x: Array) -> Adjustments:
         *_read_history(args, x),
     )
     if args.check and 0 not in x.shape[:-1]:
-        _refuse_idle_penalties(given, lambda value: value if type(value) is np.ndarray else None)
-    return given
+        _refuse_idle_penalties(
+            adjustments, lambda value: value if type(value) is np.ndarray else None
+        )
+    return adjustments
 
 
-def _refuse_idle_penalties(given: Adjustments, read: Callable[[Array], Any]) -> None:
-    for name in () if given.histories else PENALTIES:
-        value = read(getattr(given, name))
+def _refuse_idle_penalties(adjustments: Adjustments, read: Callable[[Array], Any]) -> None:
+    for name in () if adjustments.histories else PENALTIES:
+        value = read(getattr(adjustments, name))
         if value is not None and (value != checks.OFF[name]).any():
             raise ValueError(
                 f"{name} is given with no history, so it would do nothing; expected prompt or "
@@ -255,14 +257,14 @@ def _refuse_idle_penalties(given: Adjustments, read: Callable[[Array], Any]) -> 
             )
 
 
-def refuse_misuse(given: Adjustments, classes: int) -> None:
+def refuse_misuse(adjustments: Adjustments, classes: int) -> None:
     """For what lies on a device, once the kernel has found a bad value there."""
-    checks.refuse_bad_options(given)
-    _refuse_idle_penalties(given, fetch)
-    if given.generated is not None and given.prompt_length is None:
-        refuse_strays(fetch(given.generated), classes)
+    checks.refuse_bad_options(adjustments)
+    _refuse_idle_penalties(adjustments, fetch)
+    if adjustments.generated is not None and adjustments.prompt_length is None:
+        refuse_strays(fetch(adjustments.generated), classes)
 
 
-def has_unchecked(given: Adjustments) -> bool:
-    values = (*given.penalties, given.generated)
+def has_unchecked(adjustments: Adjustments) -> bool:
+    values = (*adjustments.penalties, adjustments.generated)
     return any(value is not None and type(value) is not np.ndarray for value in values)

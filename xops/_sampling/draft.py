@@ -9,9 +9,9 @@ from interop._extend import Array, Call, Planned, Route, Spec, Tensor, apply, en
 from xops import _checks
 from xops._buckets import COARSE, bucket
 from xops._sampling import checks, decode_checks, seeds, speculative
-from xops._sampling.batching import Options
 from xops._sampling.buckets import Batch
-from xops._sampling.ops import AS_GRAPH, planned, row_op
+from xops._sampling.ops import planned, row_op
+from xops._sampling.rows import Options
 
 
 class DraftArgs(NamedTuple):
@@ -124,7 +124,7 @@ def _refuse_bad_weights(row: np.ndarray, token: int, index: tuple[int, ...]) -> 
 
 
 def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) -> None:
-    bad_row, suspect, _ = status
+    bad_row, suspect, *_ = status
     if bad_row >= 0:
         checks.refuse_bad_options(options)
         index, _ = checks.row_name("logits", x.shape[:-2], bad_row)
@@ -132,12 +132,12 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
         ids = np.broadcast_to(fetch(drafts), (*x.shape[:-2], len(logits) - 1))[index]
         length = np.append(ids < 0, True).argmax()
         weights = [] if q is None else fetch(q)[index][:length]
-        for place, row in enumerate(logits[: length + 1]):
+        for position, row in enumerate(logits[: length + 1]):
             if not np.isfinite(row.max(initial=-np.inf)):
-                where = _checks.row("logits", (*index, place))
+                where = _checks.row("logits", (*index, position))
                 raise ValueError(f"{where} {checks.complaint(row, False, None)}.")
-            if place < len(weights):
-                _refuse_bad_weights(weights[place], ids[place], (*index, place))
+            if position < len(weights):
+                _refuse_bad_weights(weights[position], ids[position], (*index, position))
         raise ValueError(
             f"{_checks.row('draft_probs', index)} has weights too small or large for its dtype."
         )
@@ -145,21 +145,20 @@ def _verify(x: Array, drafts: Array, q: Array, options: Options, status: Any) ->
         checks.warn_of_probabilities(x)
 
 
-def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
+def _describe(args: DraftArgs, route: Route) -> Batch:
     x = _read_logits(args.logits)
     batch, (positions, classes) = x.shape[:-2], x.shape[-2:]
     args = checks.without_empty_lists(args, batch)
     drafts, q = _read_drafts(args, x)
     one_position = Spec((*batch, classes), x.dtype)
-    options, given = checks.read_options(one_position, False, args, args.check, on_host)
-    arrays, form, ranks = seeds.read_seeds(args, batch, on_host)
+    options = checks.read_options(one_position, False, args, args.check)
+    arrays, form, ranks = seeds.read_seeds(args, batch, route)
     call = Call(
         speculative.verify_draft,
         (x, drafts, q, *options, *arrays),
-        (form, given, bool(args.check)),
+        (form, checks.steps_for(options, x, route), bool(args.check)),
         check=functools.partial(_verify, x, drafts, q, options) if args.check else None,
         output_sharding=tuple(range(x.ndim - 1)),
-        tuning=AS_GRAPH,
     )
     longest = bucket(positions - 1, COARSE) if type(positions) is int else 0
     lengths = {0: longest + 1, 1: longest, 2: longest}
@@ -168,7 +167,7 @@ def _describe(args: DraftArgs, on_host: bool = False) -> Batch:
 
 
 def _plan(args: DraftArgs, route: Route) -> Planned:
-    batch = _describe(args, route is Route.HOST)
+    batch = _describe(args, route)
     if route is Route.TRACE and args.check:
         _refuse_first_position(*batch.call.arrays[:3])
     return planned(batch, route)

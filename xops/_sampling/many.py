@@ -4,25 +4,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops import _u64 as u64
-from xops._kernels import take
-from xops._sampling.batching import Control
-from xops._sampling.blocks import Row, has_mass, largest, real
+from xops._kernels import is_sharded, take
+from xops._sampling.blocks import Cut, Row, has_mass, real
 from xops._sampling.random import Stream
+from xops._sampling.rows import Steps
 from xops._u64 import U64
 
 _SCALE_BITS = 30
 
 
-def gumbel_top_k(
-    row: Row, threshold: Array | None, stream: Stream, count: int, control: Control
-) -> Array:
+def gumbel_top_k(row: Row, cut: Cut | None, stream: Stream, count: int) -> Array:
     """`count` distinct classes in order of drawing, or -1 if there are too few."""
     assert row.inverse_temperature is not None
     classes = jnp.arange(row.classes, dtype=jnp.int32)
     values = real(row.values)
-    allowed = (
-        values > -jnp.inf if threshold is None else (values > -jnp.inf) & (values >= threshold)
-    )
+    allowed = (values > -jnp.inf) & (True if cut is None else cut.keeps(values, classes))
     # In logarithms, so that weights too small for a float still come in order.
     logs = jnp.maximum((values - row.max) * row.inverse_temperature, jnp.finfo(values.dtype).min)
     noise = -jnp.log(stream.exponential(0, classes)).astype(values.dtype)
@@ -32,12 +28,13 @@ def gumbel_top_k(
         lost = noise - (scores - logs)
         return lax.sort((-scores, -lost, classes), num_keys=2)[2][:count]
 
-    if control.in_lockstep or 16 * count > row.classes:
+    if is_sharded(values) or 16 * count > row.classes:
         drawn = by_sorting()
     else:
-        best, drawn = largest(scores, count)
+        # Merged with a later slice, top_k turns into a full sort: 50 times the time.
+        best, drawn = map(lax.optimization_barrier, lax.top_k(scores, count))
         # Far below the maximum, rounding swallows the noise, and ties would go to the lower class.
-        drawn = control.when(best[-1] < -256, by_sorting, drawn)
+        drawn = Steps().when(best[-1] < -256, by_sorting, drawn)
     enough = jnp.sum(allowed, dtype=jnp.int32) >= count
     return jnp.where(enough & has_mass(row.masses()), drawn, -1)
 
@@ -54,7 +51,7 @@ def _positions(stream: Stream, count: int, method: str) -> U64:
     return u64.add(start, u64.fraction_of(uniform, stratum))
 
 
-def _passed(ends: U64, targets: U64, control: Control) -> Array:
+def _passed(ends: U64, targets: U64, steps: Steps) -> Array:
     """How many of the ascending `ends` each target has reached. The last is above them all."""
     bits = (ends.high.shape[0] - 1).bit_length()
     # A table of where each value of the leading bits starts saves most of the binary search.
@@ -72,15 +69,16 @@ def _passed(ends: U64, targets: U64, control: Control) -> Array:
         return jnp.where(u64.less(targets, end), count, count + step), step >> 1
 
     step = jnp.where(widest > 0, 1 << (31 - lax.clz(widest)), 0)
-    return control.repeat(lambda state: state[1] > 0, halve, (count, step), bits + 1)[0]
+    return steps.repeat(lambda state: state[1] > 0, halve, (count, step), bits + 1)[0]
 
 
 def inverse_cdf(
-    row: Row, threshold: Array | None, stream: Stream, count: int, method: str, control: Control
+    row: Row, cut: Cut | None, stream: Stream, count: int, method: str, steps: Steps
 ) -> Array:
     """Many draws, from a running sum in 62-bit fixed point: float32 stops at 2**24 terms."""
-    masses = row.masses(threshold)
-    shares = row.weigh(row.values, threshold) * (2.0**_SCALE_BITS / masses.sum())
+    masses = row.masses(cut)
+    shares = row.weigh(real(row.values), lax.iota(jnp.int32, row.classes), cut)
+    shares *= 2.0**_SCALE_BITS / masses.sum()
     ends = u64.running_sum(u64.from_float(shares))
     targets = u64.fraction_of(_positions(stream, count, method), U64(ends.high[-1], ends.low[-1]))
-    return jnp.where(has_mass(masses), _passed(ends, targets, control), -1)
+    return jnp.where(has_mass(masses), _passed(ends, targets, steps), -1)

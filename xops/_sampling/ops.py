@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Planned, Route, Shape, Spec, Tuning, adapter_of, publish
+from interop._extend import Op, Planned, Retry, Route, Shape, Spec, adapter_of, publish
 from xops import _checks
 from xops._sampling import cpu
 from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
 from xops._sampling.decode_checks import list_rank
-
-AS_GRAPH = Tuning(branches=True)
+from xops._sampling.sample import Status
 
 # The axes that an argument has for one row, where that is not 0.
-_RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
-_ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
+ROW_RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
+ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
 
 
 def _only_element(seeds: Any, rank: int) -> Any:
@@ -33,15 +32,29 @@ def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row:
     """`args` with this process's part of all that has a value for each row."""
     changes = {}
     for field, value in list(args._asdict().items())[1:]:
-        rank = _RANKS.get(field, 0)
+        rank = ROW_RANKS.get(field, 0)
         value = _only_element(value, rank) if field in ("seed", "key") else value
         rank_of = list_rank if field == "bitmask" else _checks.rank_of
-        is_by_row = field in _ALWAYS_BY_ROW or rank_of(value) == len(batch) + rank
+        is_by_row = field in ALWAYS_BY_ROW or rank_of(value) == len(batch) + rank
         changes[field] = local(value) if value is not None and is_by_row else value
     if "first_row" in args._fields:
-        # With one seed, each row's stream is set by its place in the whole batch.
+        # With one seed, each row's stream is set by its number in the whole batch.
         changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
     return args._replace(**changes)
+
+
+def retrying(
+    verify: Callable[[Status], None], describe: Callable[[Any, Route], Batch], args: Any
+) -> Callable[[Any], None]:
+    """A `Call.check`. If a row is unsettled, the call is made again, as it would be unchecked."""
+
+    def check(numbers: Any) -> None:
+        status = Status(*numbers)
+        verify(status)
+        if status.is_unsettled:
+            raise Retry(lambda: in_buckets(describe(args._replace(check=False), Route.DEVICE)))
+
+    return check
 
 
 def planned(batch: Batch, route: Route) -> Planned:
@@ -58,17 +71,20 @@ def row_op(
     data_rank: int = 1,
     **fields: Any,
 ) -> Op:
-    """`describe(args, on_host)` checks the arguments. The first has `data_rank` axes a row."""
+    """`describe(args, route)` checks the arguments. The first has `data_rank` axes a row."""
 
     def plan(args: Any, route: Route) -> Planned:
-        return planned(describe(args, route is Route.HOST), route)
+        return planned(describe(args, route), route)
 
     def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
         batch = args[0].shape[: args[0].ndim - data_rank]
         if not batch:
             return None
         # Shapes and lists are checked against the whole batch, so that all processes agree.
-        describe(arguments(*[v if (a := adapter_of(v)) is None else a.spec(v) for v in args]))
+        describe(
+            arguments(*[v if (a := adapter_of(v)) is None else a.spec(v) for v in args]),
+            Route.TRACE,
+        )
         # `filter_logits` always checks its options.
         may_raise = getattr(args, "check", name == "filter_logits")
         return op, _local_rows(args, batch, local, first_row), may_raise

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from xops._kernels import over_batch, put, take
-from xops._sampling.blocks import real
+from xops._sampling.blocks import NO_CLASS, real
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -29,8 +29,7 @@ class Adjustments(NamedTuple):
 
     @property
     def penalties(self) -> list[Array]:
-        given = (self.repetition_penalty, self.frequency_penalty, self.presence_penalty)
-        return [penalty for penalty in given if penalty is not None]
+        return [penalty for name in PENALTIES if (penalty := getattr(self, name)) is not None]
 
     @property
     def histories(self) -> list[Array]:
@@ -56,18 +55,24 @@ def token_ids(ids: Int[Array, "*shape"], classes: int) -> Int[Array, "*shape"]:
     return jnp.where(inside, ids.astype(jnp.int32), jnp.where(wide < 0, -1, -2).astype(jnp.int32))
 
 
+def as_token_ids(ids: Int[Array, "*shape"]) -> tuple[Int[Array, "*shape"]]:
+    """As int32, with -1 for padding. An id that is too large for that is past any vocabulary."""
+    narrow = token_ids(ids, NO_CLASS)
+    return (jnp.where(narrow < -1, NO_CLASS, narrow),)
+
+
 def _allowed(bitmask: Int[Array, " words"], classes: int) -> Bool[Array, " classes"]:
     needed = -(-classes // 32)
     words = jnp.pad(bitmask[:needed], (0, max(needed - len(bitmask), 0)))
     return ((words[:, None] >> lax.iota(jnp.int32, 32)) & 1).ravel()[:classes] > 0
 
 
-def _penalise(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
+def _penalise(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[Array, " classes"]:
     """Reads and writes only the tokens of the history."""
-    ids = jnp.concatenate([token_ids(ids, len(x)) for ids in given.histories])
-    start: Any = given.prompt_length
+    ids = jnp.concatenate([token_ids(ids, len(x)) for ids in adjustments.histories])
+    start: Any = adjustments.prompt_length
     if start is None:
-        start = 0 if given.prompt is None else given.prompt.shape[0]
+        start = 0 if adjustments.prompt is None else adjustments.prompt.shape[0]
     is_generated = lax.iota(jnp.int32, ids.shape[0]) >= start
     ids = jnp.where(ids < 0, len(x), ids)
 
@@ -77,34 +82,39 @@ def _penalise(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, "
     before = take(x, ids)
     # -inf must not meet a penalty, whose gradient would be NaN.
     values = jnp.where(jnp.isfinite(before), before, 0)
-    if given.repetition_penalty is not None:
-        penalty = given.repetition_penalty
+    if adjustments.repetition_penalty is not None:
+        penalty = adjustments.repetition_penalty
         values = values / jnp.where(values > 0, penalty, 1) * jnp.where(values > 0, 1, penalty)
-    if given.frequency_penalty is not None or given.presence_penalty is not None:
+    if adjustments.frequency_penalty is not None or adjustments.presence_penalty is not None:
         # Each token's own logit holds its count for a moment: no sort, and no table of all classes.
         ones = is_generated.astype(x.dtype)
         x = write(x, 0).at[ids].add(ones, mode="drop", wrap_negative_indices=False)
         counts = lax.stop_gradient(take(x, ids))
-        if given.frequency_penalty is not None:
-            values -= given.frequency_penalty * counts
-        if given.presence_penalty is not None:
-            values -= given.presence_penalty * jnp.minimum(counts, 1)
+        if adjustments.frequency_penalty is not None:
+            values -= adjustments.frequency_penalty * counts
+        if adjustments.presence_penalty is not None:
+            values -= adjustments.presence_penalty * jnp.minimum(counts, 1)
     return write(x, jnp.where(jnp.isfinite(before), values, before))
 
 
-def _adjust_row(x: Float[Array, " classes"], given: Adjustments) -> Float[Array, " classes"]:
-    if given.bias is not None:
-        x += given.bias
-    if given.bias_ids is not None and given.bias_values is not None:
-        x = put(x, given.bias_ids, take(x, given.bias_ids) + given.bias_values, given.bias_ids >= 0)
+def _adjust_row(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[Array, " classes"]:
+    if adjustments.bias is not None:
+        x += adjustments.bias
+    if adjustments.bias_ids is not None and adjustments.bias_values is not None:
+        x = put(
+            x,
+            adjustments.bias_ids,
+            take(x, adjustments.bias_ids) + adjustments.bias_values,
+            adjustments.bias_ids >= 0,
+        )
     # After the biases, so that none revives a forbidden class or gets a gradient from it.
-    if given.bitmask is not None:
-        x = jnp.where(_allowed(given.bitmask, len(x)), x, -jnp.inf)
-    x = jnp.where(given.are_valid(), x, jnp.nan)
-    return _penalise(x, given) if given.histories and given.penalties else x
+    if adjustments.bitmask is not None:
+        x = jnp.where(_allowed(adjustments.bitmask, len(x)), x, -jnp.inf)
+    x = jnp.where(adjustments.are_valid(), x, jnp.nan)
+    return _penalise(x, adjustments) if adjustments.histories and adjustments.penalties else x
 
 
-def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
+def adjust(logits: Float[Array, "*batch classes"], adjustments: Adjustments) -> Array:
     """A row with a bad penalty becomes NaN, which the sampler refuses."""
     x, batch = real(logits), logits.shape[:-1]
     if 0 in x.shape:
@@ -117,28 +127,31 @@ def adjust(logits: Float[Array, "*batch classes"], given: Adjustments) -> Array:
             value = value.astype(x.dtype)
         return jnp.broadcast_to(value, (*batch, *(value.shape[-1:] if rank else ())))
 
-    rows = Adjustments(*map(for_each_row, given._fields, given, RANKS))
+    rows = Adjustments(*map(for_each_row, adjustments._fields, adjustments, RANKS))
     return over_batch(_adjust_row, len(batch))(x, rows)
 
 
-def is_misused(given: Adjustments, classes: int) -> Array:
-    misused = ~given.are_valid().all()
-    if given.generated is None or given.prompt_length is not None:  # The host has checked those.
+def is_misused(adjustments: Adjustments, classes: int) -> Array:
+    misused = ~adjustments.are_valid().all()
+    if (
+        adjustments.generated is None or adjustments.prompt_length is not None
+    ):  # The host has checked those.
         return misused
-    return misused | (token_ids(given.generated, classes) < -1).any()
+    return misused | (token_ids(adjustments.generated, classes) < -1).any()
 
 
-def generated_count(given: Adjustments, classes: int) -> Int[Array, "*batch"]:
-    assert given.generated is not None
-    is_token = token_ids(given.generated, classes) >= 0
-    if given.prompt_length is not None:
-        is_token &= lax.iota(jnp.int32, is_token.shape[-1]) >= given.prompt_length
+def generated_count(adjustments: Adjustments, classes: int) -> Int[Array, "*batch"]:
+    if adjustments.generated is None:
+        return jnp.int32(0)
+    is_token = token_ids(adjustments.generated, classes) >= 0
+    if adjustments.prompt_length is not None:
+        is_token &= lax.iota(jnp.int32, is_token.shape[-1]) >= adjustments.prompt_length
     return is_token.sum(-1, jnp.int32)
 
 
 def adjust_logits(logits: Array, *rest: Any) -> tuple[Array, ...]:
     """The adjusted logits, and with `check` a status like the sampler's."""
     *arrays, check = rest
-    given = Adjustments(*arrays)
-    status = jnp.array([-1, 0, is_misused(given, logits.shape[-1])], jnp.int32)
-    return (adjust(logits, given), status)[: 1 + check]
+    adjustments = Adjustments(*arrays)
+    status = jnp.array([-1, 0, is_misused(adjustments, logits.shape[-1]), 0], jnp.int32)
+    return (adjust(logits, adjustments), status)[: 1 + check]

@@ -25,29 +25,29 @@ _DOMAIN = np.uint32(0x786F7073)
 def threefry(key: U64, counter: U64) -> U64:
     keys = (key.high, key.low, key.high ^ key.low ^ _PARITY)
     a, b = counter.high + keys[0], counter.low + keys[1]
-    for turn in range(1, 6):
-        for bits in _ROTATIONS[(turn - 1) % 2]:
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
             a = a + b
             b = ((b << bits) | (b >> (32 - bits))) ^ a
-        a, b = a + keys[turn % 3], b + keys[(turn + 1) % 3] + np.uint32(turn)
+        a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + np.uint32(group)
     return U64(a, b)
 
 
 class Stream(NamedTuple):
-    """One row's random numbers. A turn and a place in it address one number."""
+    """One row's random numbers. What they are for, and an index, address one number."""
 
     key: U64
 
-    def bits(self, turn: Array | int, places: Array) -> U64:
-        return threefry(self.key, U64(jnp.asarray(turn, jnp.uint32), places.astype(jnp.uint32)))
+    def bits(self, use: Array | int, indices: Array) -> U64:
+        return threefry(self.key, U64(jnp.asarray(use, jnp.uint32), indices.astype(jnp.uint32)))
 
-    def uniform(self, turn: Array | int, places: Array) -> Array:
+    def uniform(self, use: Array | int, indices: Array) -> Array:
         """Between 0 and 1, and exact down to 2**-65: a rare event comes only on a tiny value."""
-        high, low = (word.astype(jnp.float32) for word in self.bits(turn, places))
+        high, low = (word.astype(jnp.float32) for word in self.bits(use, indices))
         return jnp.minimum((high + (low + 0.5) / WORD) / WORD, 1 - 2.0**-24)
 
-    def exponential(self, turn: Array | int, places: Array) -> Array:
-        return -jnp.log1p(-self.uniform(turn, places))
+    def exponential(self, use: Array | int, indices: Array) -> Array:
+        return -jnp.log1p(-self.uniform(use, indices))
 
 
 class Seeds(NamedTuple):
@@ -76,7 +76,7 @@ def _as_u64(x: Array, in_words: bool) -> U64:
 
 
 def open_streams(seeds: Seeds, form: SeedForm, batch: tuple[int, ...]) -> Stream:
-    """One seed gives each row a stream by its place. A row's own seed knows nothing of that.
+    """One seed gives each row a stream by its number. A row's own seed knows nothing of that.
 
     A word that all rows share stays a scalar.
     """
@@ -85,8 +85,8 @@ def open_streams(seeds: Seeds, form: SeedForm, batch: tuple[int, ...]) -> Stream
     if seeds.fresh is not None:
         is_shared, fresh = seeds.seed[..., 2] > 0, _as_u64(seeds.fresh, True)
         seed = U64(*(jnp.where(is_shared, a, b) for a, b in zip(fresh, seed, strict=True)))
-    places = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
-    places = places if seeds.first_row is None else places + seeds.first_row
+    rows = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch)
+    rows = rows if seeds.first_row is None else rows + seeds.first_row
     key = threefry(seed, U64(step.high ^ _DOMAIN, step.low))
-    low = key.low + jnp.where(is_shared, places, np.uint32(0))
+    low = key.low + jnp.where(is_shared, rows, np.uint32(0))
     return Stream(U64(jnp.broadcast_to(key.high, batch if key.high.ndim else ()), low))

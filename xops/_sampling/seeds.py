@@ -8,6 +8,7 @@ import numpy as np
 
 from interop._extend import (
     Array,
+    Route,
     Spec,
     Tensor,
     bounded,
@@ -143,7 +144,7 @@ def _read_key(key: Any, batch: Sequence[Any]) -> Array:
 
 
 def read_seeds(
-    args: Any, batch: Sequence[Any], on_host: bool
+    args: Any, batch: Sequence[Any], route: Route
 ) -> tuple[tuple[Array, ...], SeedForm, tuple[int, ...]]:
     """The arrays of `random.Seeds`, their form, and their ranks for one row."""
     fresh = None if args.key is None else _read_key(args.key, batch)
@@ -167,6 +168,6 @@ def read_seeds(
         step, step_in_words = _read_integers("step", args.step)
         per_row("step", Spec(step.shape[: step.ndim - step_in_words], step.dtype), batch)
     # On the host a batch may run in slices, which then share the first one's program.
-    first_row = _ROW_0 if args.first_row is None and on_host else args.first_row
+    first_row = _ROW_0 if args.first_row is None and route is Route.HOST else args.first_row
     ranks = (in_words, step_in_words, 1, FIRST_ROW)
     return (seed, step, fresh, first_row), _form(in_words, step_in_words), ranks

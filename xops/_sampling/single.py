@@ -1,6 +1,6 @@
 """One draw from one row: Gumbel-max, and rejection sampling for top-p.
 
-The noise is addressed by turn and class, so a seed draws the same class by any of these routes.
+Noise is addressed by its round and class, so a seed draws the same class whichever step settles it.
 """
 
 import dataclasses
@@ -9,187 +9,163 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xops._kernels import take
 from xops._sampling import filters
-from xops._sampling.batching import LONG_ROW, Control, Input, Options, choose, varying_like
 from xops._sampling.blocks import (
+    NO_CLASS,
+    Cut,
     Row,
-    block_classes,
     block_maxima,
     block_width,
     has_mass,
-    invert_temperature,
-    just_above,
+    members,
     real,
-    sums_by_lanes,
 )
-from xops._sampling.filters import Prepared, prepare
+from xops._sampling.filters import Prepared
 from xops._sampling.random import Stream
+from xops._sampling.rows import ROUNDS, Options, Steps, choose, varying_like
 
-# Each round of top-p discards a uniform share of the mass. Eight leave one row in 10**7 to the
-# search at p = 0.5, and one in 400 at p = 0.1.
-_ROUNDS = 8
-# A GPU makes this many before it asks whether to go on. They leave one row in 200 at p = 0.9.
-_ROUNDS_AHEAD = 2
-_NOBODY = 2**31 - 1
+BAD, UNSETTLED = -1, -2
+"""In place of a class: the row cannot be drawn from, or needs a step that has not been taken."""
 
 
-def _winner(weights: Array, names: Array, noise: Array, greedy: Array, control: Control) -> Array:
-    """The name with the largest `weight / noise`, and among ties the lowest."""
-    scores = jnp.where(greedy, jnp.sign(weights), weights / noise.astype(weights.dtype))
-    if not control.on_gpu:
-        return jnp.where(scores == scores.max(), names, _NOBODY).min()
+def _scores(weights: Array, noise: Array, greedy: Array) -> Array:
+    return jnp.where(greedy, jnp.sign(weights), weights / noise.astype(weights.dtype))
+
+
+def _winner(scores: Array, ids: Array) -> Array:
+    """The id with the largest score, and among ties the lowest."""
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return choose((a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])), a, b)
 
-    # One launch. The CPU does not vectorise a reduction of pairs.
-    start = (jnp.array(-jnp.inf, scores.dtype), jnp.int32(_NOBODY))
-    return lax.reduce((scores, varying_like(scores, names)), start, better, (0,))[1]
+    def in_one_launch() -> Array:
+        start = (jnp.array(-jnp.inf, scores.dtype), jnp.int32(NO_CLASS))
+        return lax.reduce((scores, varying_like(scores, ids)), start, better, (0,))[1]
+
+    # The CPU does not vectorise a reduction of pairs.
+    return lax.platform_dependent(
+        cpu=lambda: jnp.where(scores == scores.max(), ids, NO_CLASS).min(), default=in_one_launch
+    )
 
 
 def gumbel_max(
-    row: Row,
-    masses: Array,
-    threshold: Array | None,
-    stream: Stream,
-    greedy: Array,
-    control: Control,
-    turn: Array | int = 0,
-    blocks: Array | None = None,
-    noise: Array | None = None,
+    row: Row, masses: Array, cut: Cut | None, stream: Stream, greedy: Array, round: Array | int = 0
 ) -> Array:
-    """A class from `threshold` up, given the masses of all blocks or of `blocks`. -1 for a bad row.
+    """A class up to `cut`, given the masses of all blocks.
 
     The largest `weight / exponential` wins: first among the blocks, and then within the winner.
     That takes little noise, and forms no running sum in which a rare class would lose digits.
     """
-    if blocks is None:
-        blocks = jnp.arange(masses.shape[0], dtype=jnp.int32)
+    blocks = lax.iota(jnp.int32, len(masses))
     block = blocks[0]
-    if blocks.shape[0] > 1:
-        noise = stream.exponential(2 * turn, blocks) if noise is None else noise
-        block = _winner(masses, blocks, noise, greedy, control)
-    classes = block_classes(block, row.classes)
-    weights = row.weigh(row.at(classes), threshold)
-    drawn = _winner(weights, classes, stream.exponential(2 * turn + 1, classes), greedy, control)
-    return jnp.where(has_mass(masses), drawn, -1)
+    if len(blocks) > 1:
+        block = _winner(_scores(masses, stream.exponential(2 * round, blocks), greedy), blocks)
+    ids = members(block, block_width(row.classes))
+    weights = row.weigh(row.at(ids), ids, cut)
+    drawn = _winner(_scores(weights, stream.exponential(2 * round + 1, ids), greedy), ids)
+    return jnp.where(has_mass(masses), drawn, BAD)
+
+
+def from_shortlist(x: Array, options: Options, stream: Stream, probs: bool) -> Array:
+    """`gumbel_max` among the likeliest classes alone, which needs no second pass over the row."""
+    prepared = filters.prepare(x, options, probs)
+    row, (ids, values, kept, settled) = prepared.row, filters.shortlist(prepared)
+    weights = row.weigh(values, ids, filters.min_p_cut(row, options.min_p))
+    weights, blocks = jnp.where(kept, weights, 0), ids // block_width(row.classes)
+    # The mass of each class's block. A GPU's scatter adds in any order, and a seed would then not
+    # always repeat its draw. The CPU would hold all the pairs in memory.
+    masses = lax.platform_dependent(
+        cpu=lambda: take(jnp.zeros_like(prepared.maxima).at[blocks].add(weights), blocks),
+        default=lambda: jnp.where(blocks == blocks[:, None], weights, 0).sum(1),
+    )
+    block = _winner(_scores(masses, stream.exponential(0, blocks), prepared.greedy), blocks)
+    weights = jnp.where(blocks == block, weights, 0)
+    drawn = _winner(_scores(weights, stream.exponential(1, ids), prepared.greedy), ids)
+    return jnp.where(prepared.valid, jnp.where(settled, drawn, UNSETTLED), BAD)
 
 
 class _Round(NamedTuple):
-    turn: Array
-    threshold: Array
+    number: Array
+    cut: Cut
     masses: Array
     drawn: Array
     rejected: Array
 
 
-def _rejection_sample(
-    prepared: Prepared, by_min_p: Array | None, wanted: Array, stream: Stream, control: Control
-) -> tuple[Array, Array]:
-    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it.
+def _by_rejection(prepared: Prepared, stream: Stream, steps: Steps, needed: Array) -> Array:
+    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it."""
+    row, _, (_, _, top_p, min_p), greedy, _ = prepared
+    cut = filters.min_p_cut(row, min_p)
+    masses = row.masses(cut)
+    if top_p is None:
+        return gumbel_max(row, masses, cut, stream, greedy)
+    total = (masses if cut is None else row.masses()).sum()
+    goal = jnp.where(top_p < 1, total * top_p * (1 - filters.SLACK), jnp.inf)
 
-    Gives the last class drawn, and whether even that one was outside the nucleus.
-    """
-    row, top_p, greedy = prepared.row, prepared.options.top_p, prepared.greedy
-    assert top_p is not None
-    masses, threshold = row.masses(), filters.no_threshold(row)
-    goal = jnp.where(top_p < 1, masses.sum() * top_p * (1 - filters.SLACK), jnp.inf)
-    if by_min_p is not None:
-        masses, threshold = row.masses(by_min_p), by_min_p
-
-    def attempt(last: _Round, noise: Array | None = None) -> _Round:
-        drawn = gumbel_max(
-            row, last.masses, last.threshold, stream, greedy, control, last.turn, noise=noise
-        )
-        threshold = just_above(row.at(drawn))
-        masses = row.masses(threshold)
+    def attempt(last: _Round) -> _Round:
+        drawn = gumbel_max(row, last.masses, last.cut, stream, greedy, last.number)
+        cut = Cut(row.at(drawn), drawn - 1)
+        masses = row.masses(cut)
         likelier = masses.sum()
         rejected = last.rejected & (drawn >= 0) & (likelier >= goal) & (likelier > 0)
-        drawn = jnp.where(last.rejected, drawn, last.drawn)
-        return _Round(last.turn + 1, threshold, masses, drawn, rejected)
+        return _Round(
+            last.number + 1, cut, masses, choose(last.rejected, drawn, last.drawn), rejected
+        )
 
-    last = _Round(jnp.int32(0), threshold, masses, jnp.int32(-1), wanted)
-    last = varying_like(goal + stream.key.low.astype(goal.dtype) + threshold, last)
-    if not control.on_gpu:
-        last = control.repeat(lambda r: r.rejected & (r.turn < _ROUNDS), attempt, last, _ROUNDS)
-        return last.drawn, last.rejected
-    # One launch makes the blocks' noise for the rounds that ask the host nothing.
-    turns = 2 * lax.iota(jnp.int32, _ROUNDS_AHEAD)[:, None]
-    for noise in lax.optimization_barrier(
-        stream.exponential(turns, lax.iota(jnp.int32, len(masses)))
-    ):
-        last = attempt(last, noise)
-    # It goes on to the end, so that no second branch is needed for the search.
-    last = lax.while_loop(lambda r: r.rejected, attempt, last)
-    return last.drawn, last.rejected
+    last = _Round(jnp.int32(0), cut or filters.keep_all(row), masses, jnp.int32(BAD), needed)
+    last = varying_like(goal + stream.key.low.astype(goal.dtype) + last.cut.value, last)
+    if steps.branches:
+        last = lax.while_loop(lambda r: r.rejected & (r.number < steps.rounds), attempt, last)
+    elif steps.rounds == ROUNDS:
+        last = lax.fori_loop(0, ROUNDS, lambda _, r: attempt(r), last)
+    else:
+        for _ in range(steps.rounds):  # A loop would take launches of its own.
+            last = attempt(last)
+    return jnp.where(last.rejected, UNSETTLED, last.drawn)
 
 
-def _draw_filtered(prepared: Prepared, stream: Stream, given: Input, control: Control) -> Array:
-    """Its course depends on this row's options alone, whatever its neighbours ask for."""
-    row, maxima, options, greedy, _ = prepared
-    top_k, top_p = options.top_k, options.top_p
-    by_min_p = filters.min_p_threshold(row, options.min_p)
-    lowest = filters.no_threshold(row) if by_min_p is None else by_min_p
-    is_off = jnp.array(True) if top_k is None else top_k <= 0
-    straight = control.without_waits()
-
-    def draw(threshold: Array | None, turn: Array | int = 0) -> Array:
-        return gumbel_max(row, row.masses(threshold), threshold, stream, greedy, control, turn)
-
-    def from_whole_row() -> tuple[Array, Array]:
-        if top_p is None:
-            return draw(by_min_p), ~is_off
-        return _rejection_sample(prepared, by_min_p, is_off, stream, control)
-
-    def from_candidates() -> tuple[Array, Array]:
-        candidates = filters.top_candidates(row, maxima, options, given.candidates, control)
-        threshold = jnp.maximum(candidates.threshold, lowest)
-        masses = candidates.masses(row, threshold, control)
-        drawn = gumbel_max(row, masses, threshold, stream, greedy, control, 0, candidates.blocks)
-        return drawn, ~candidates.settled
+def from_whole_row(
+    x: Array, options: Options, stream: Stream, drawn: Array, probs: bool, steps: Steps
+) -> Array:
+    """Settles a row that is still `UNSETTLED`, as far as `steps` go."""
+    prepared = filters.prepare(x, options, probs)
+    row, _, (_, top_k, _, min_p), greedy, valid = prepared
+    drawn = jnp.where(valid, drawn, BAD)
+    has_no_top_k = jnp.array(True) if top_k is None else top_k <= 0
+    if top_k is None:
+        drawn = jnp.where(valid, _by_rejection(prepared, stream, steps, valid), BAD)
+    elif steps.rounds:
+        needed = (drawn == UNSETTLED) & has_no_top_k
+        drawn = steps.when(needed, lambda: _by_rejection(prepared, stream, steps, needed), drawn)
+    if not steps.search or not options.has_cut:
+        return drawn
 
     def by_search() -> Array:
-        """For a long run of ties or of rejections, or a large top-k."""
-        turn = 0 if top_p is None else jnp.where(is_off, _ROUNDS, 0).astype(jnp.int32)
-        threshold = filters.bisect_threshold(row, options, pending, straight)
-        return draw(jnp.maximum(threshold, lowest), turn)
+        cut = filters.search(prepared, steps, drawn == UNSETTLED)
+        cut = cut.stricter(filters.min_p_cut(row, min_p))
+        round = jnp.where(has_no_top_k, ROUNDS, 0).astype(jnp.int32)
+        return gumbel_max(row, row.masses(cut), cut, stream, greedy, round)
 
-    if top_k is None:
-        drawn, pending = from_whole_row()
-        if top_p is None or control.on_gpu:
-            return drawn
-    else:
-        drawn, pending = jnp.int32(-1), jnp.array(True)
-        if not control.on_mesh:
-            drawn, pending = from_candidates()
-        if not given.all_top_k:
-            drawn, pending = straight.when(is_off, from_whole_row, (drawn, pending))
-    return control.when(pending, by_search, drawn)
+    return steps.when(drawn == UNSETTLED, by_search, drawn)
 
 
-def _draw_in_one_pass(x: Array, options: Options, stream: Stream, control: Control) -> Array:
-    """With no filter, the first block's maximum stands in for the row's. It takes a branch."""
+def in_one_pass(x: Array, options: Options, stream: Stream, steps: Steps) -> Array:
+    """For long rows of logits on the CPU, with no filter: half the passes, but a branch.
+
+    The first block's maximum stands in for the row's, unless that gives far too much mass.
+    """
     assert options.temperature is not None
-    guess = Row(
-        x, real(x[: block_width(x.shape[0])]).max(), invert_temperature(options.temperature)
-    )
+    first_max = real(x[: block_width(x.shape[0])]).max()
+    guess = Row(x, first_max, filters.invert_temperature(options.temperature))
 
     def measure() -> tuple[Array, Array]:
         row = dataclasses.replace(guess, max=block_maxima(x).max())
         return row.max, row.masses()
 
-    masses = sums_by_lanes(x, guess.weigh)
+    masses = guess.masses()
     # Larger exponents would round more coarsely.
-    row_max, masses = control.when(~(masses.sum() < 1e15), measure, (guess.max, masses))
+    row_max, masses = steps.when(~(masses.sum() < 1e15), measure, (guess.max, masses))
     row = dataclasses.replace(guess, max=row_max)
-    drawn = gumbel_max(row, masses, None, stream, options.temperature == 0, control)
-    return jnp.where(options.are_valid(), drawn, -1)
-
-
-def draw_one(x: Array, options: Options, stream: Stream, given: Input, control: Control) -> Array:
-    """A class, or -1 for a bad row."""
-    plain = not given.probs and all(option is None for option in options[1:])
-    if plain and x.shape[0] >= LONG_ROW and not (control.on_mesh or control.on_gpu):
-        return _draw_in_one_pass(x, options, stream, control)
-    prepared = prepare(x, options, given.probs, control)
-    return jnp.where(prepared.valid, _draw_filtered(prepared, stream, given, control), -1)
+    drawn = gumbel_max(row, masses, None, stream, options.temperature == 0)
+    return jnp.where(options.are_valid(), drawn, BAD)

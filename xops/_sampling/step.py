@@ -1,4 +1,8 @@
-"""The kernel of `next_token`: adjust, draw, and report on the token and its likeliest rivals."""
+"""The kernels of `next_token`: adjust, draw, and report on the token and its likeliest rivals.
+
+An eager call runs the three as programs of their own, so that what changes one, such as a longer
+history, does not compile the others.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,25 +12,18 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from xops._kernels import index_dtype, regrouped, take
-from xops._sampling import penalties
-from xops._sampling.batching import Control, Input, Options, each_row
-from xops._sampling.blocks import (
-    Row,
-    at_least,
-    block_classes,
-    block_maxima,
-    just_above,
-    largest,
-    real,
-)
-from xops._sampling.filters import dropped_classes, threshold_of
+from xops._sampling import penalties, sample
+from xops._sampling.blocks import Row, block_maxima, block_sums, real
+from xops._sampling.distribution import including, may_stop
+from xops._sampling.filters import count_classes, final_cut, prepare
 from xops._sampling.penalties import Adjustments
-from xops._sampling.random import Seeds, Stream, open_streams
-from xops._sampling.sample import survey
-from xops._sampling.single import draw_one
+from xops._sampling.random import Seeds
+from xops._sampling.ranking import likeliest
+from xops._sampling.rows import Options, Steps, each_row, in_whole_blocks
+from xops._sampling.single import BAD
 
 
-class _Filters(NamedTuple):
+class Filters(NamedTuple):
     """`Options` but for the temperature, which has a gradient and so comes earlier in a call."""
 
     top_k: Array | None
@@ -34,38 +31,38 @@ class _Filters(NamedTuple):
     min_p: Array | None
 
 
-class Report(NamedTuple):
+class Reporting(NamedTuple):
+    logprobs: str | None
+    count: int  # type: ignore[assignment]
+    steps: Steps | None
+    """For "processed", how to find the classes that the filters keep."""
+
+
+class _Report(NamedTuple):
+    token: Int[Array, ""]
     logprob: Float[Array, ""]
     rank: Int[Array, ""]
     top_tokens: Int[Array, " count"]
     top_logprobs: Float[Array, " count"]
 
 
-def _top_tokens(row: Row, maxima: Array, count: int, control: Control) -> Int[Array, " count"]:
-    """They lie in the blocks with the best maxima. Among ties, top_k takes the first."""
-
-    def best_of(values: Array, count: int) -> Array:
-        # top_k would put 0.0 before -0.0.
-        values = jnp.where(values == 0, 0, values)
-        if control.on_mesh:
-            # XLA shards a sort by its batch, but gathers every row for top_k.
-            return lax.sort((-values, lax.iota(jnp.int32, len(values))), num_keys=2)[1][:count]
-        return largest(values, count)[1]
-
-    if not count:
-        return jnp.zeros(0, jnp.int32)
-    blocks = lax.iota(jnp.int32, len(maxima))
-    if count < len(maxima):
-        blocks = jnp.sort(best_of(maxima, count))
-    classes = block_classes(blocks, row.classes).ravel()
-    return take(classes, best_of(row.at(classes), count))
+def adjust(logits: Array, *arrays: Any) -> tuple[Array, Array, Array]:
+    """The adjusted logits, each row's number of generated tokens, and whether a value is bad."""
+    adjustments, classes = Adjustments(*arrays), logits.shape[-1]
+    counts = jnp.broadcast_to(penalties.generated_count(adjustments, classes), logits.shape[:-1])
+    return penalties.adjust(logits, adjustments), counts, penalties.is_misused(adjustments, classes)
 
 
-def _report(x: Array, token: Array, temperature: Any, count: int, control: Control) -> Report:
+def _report_row(x: Array, token: Array, temperature: Array | None, count: int) -> _Report:
     """Under the softmax of `x / temperature`, or of `x` if that is None."""
-    good, fixed = token >= 0, lax.stop_gradient(x)
+    fixed = lax.stop_gradient(x)
     maxima = block_maxima(fixed)
-    row = Row(fixed, jnp.where(jnp.isfinite(maxima.max()), maxima.max(), 0), jnp.ones(()))
+    # A mask may have hidden NaN or +inf from the draw, but not from the raw logits.
+    is_finite = jnp.isfinite(maxima.max())
+    row, good = (
+        Row(fixed, jnp.where(is_finite, maxima.max(), 0), jnp.ones(())),
+        is_finite & (token >= 0),
+    )
 
     def scaled(values: Array) -> Array:
         gaps = real(values) - row.max
@@ -75,63 +72,60 @@ def _report(x: Array, token: Array, temperature: Any, count: int, control: Contr
         finite = jnp.where(gaps > -jnp.inf, gaps, 0)
         return jnp.where(gaps > -jnp.inf, finite / temperature, -jnp.inf)
 
-    total = control.row_sum(x, lambda values: jnp.exp(scaled(values)))
-    # A mask may have hidden NaN or +inf from the draw, but not from the raw logits.
-    good &= jnp.isfinite(total)
-    top_tokens = _top_tokens(row, maxima, count, control)
+    total = block_sums(x, lambda values, ids: jnp.exp(scaled(values))).sum()
+    top_tokens = likeliest(row, maxima, count) if count else jnp.zeros(0, jnp.int32)
     logprobs = scaled(take(x, jnp.append(top_tokens, token))) - jnp.log(jnp.where(good, total, 1))
-    logprobs = jnp.where(good, logprobs, jnp.nan)
-    above = just_above(row.at(token))
-    likelier = control.sums(fixed, lambda values: at_least(values, above)).astype(jnp.int32)
-    rank = jnp.where(good, 1 + likelier.sum(dtype=jnp.int32), -1)
-    return Report(logprobs[-1], rank, jnp.where(good, top_tokens, -1), logprobs[:-1])
+    logprobs, value = jnp.where(good, logprobs, jnp.nan), row.at(token)
+    rank = 1 + count_classes(fixed, lambda values: values > value).sum(dtype=jnp.int32)
+    rank, top_tokens = jnp.where(good, rank, -1), jnp.where(good, top_tokens, -1)
+    return _Report(jnp.where(is_finite, token, BAD), logprobs[-1], rank, top_tokens, logprobs[:-1])
 
 
-def _report_processed(
-    x: Array, token: Array, options: Options, given: Input, count: int, control: Control
-) -> Report:
-    prepared, threshold = threshold_of(x, options, given, control)
-    # Rounding at the very edge of top-p must not disown the class that was drawn.
-    dropped = dropped_classes(prepared, jnp.minimum(threshold, prepared.row.at(token)))
-    assert options.temperature is not None
-    temperature = jnp.where(prepared.greedy | (token < 0), 1, options.temperature)
-    kept = jnp.where(dropped | (token < 0), -jnp.inf, real(x))
-    return _report(kept, token, temperature, count, control)
+def _report(x: Array, options: Options, token: Array, how: Reporting) -> _Report:
+    if 0 in x.shape:
+        nan = jnp.full(token.shape, jnp.nan, jax.eval_shape(real, x).dtype)
+        return _Report(
+            token, nan, token, *(jnp.repeat(a[..., None], how.count, -1) for a in (token, nan))
+        )
+    x, steps = in_whole_blocks(x), how.steps and how.steps.for_data(x)
+
+    def one(x: Array, options: Options, token: Array) -> _Report:
+        if steps is None:
+            return _report_row(x, token, None, how.count)
+        prepared = prepare(x, options, probs=False)
+        cut = including(final_cut(prepared, steps), prepared.row, token)
+        kept = cut.keeps(real(x), lax.iota(jnp.int32, len(x))) & (token >= 0)
+        assert options.temperature is not None
+        temperature = jnp.where(prepared.greedy | (token < 0), 1, options.temperature)
+        found = _report_row(jnp.where(kept, real(x), -jnp.inf), token, temperature, how.count)
+        return found._replace(token=token)
+
+    tokens = token.astype(jnp.int32)
+    return each_row(one, x, options, tokens, may_stop=steps and may_stop(options, steps))
 
 
-def next_token(logits: Array, temperature: Array, *rest: Any) -> tuple[Array, ...]:
-    """The tokens; unless `logprobs` is None, a `Report`; and with `check`, a status."""
-    *arrays, form, given, logprobs, count, check = rest
-    adjustments, filters, seeds = regrouped(arrays, Adjustments, _Filters, Seeds)
-    options = Options(temperature, *filters)
-    batch, classes = logits.shape[:-1], logits.shape[-1]
-    is_adjusted = any(value is not None for value in adjustments)
-    x = penalties.adjust(logits, adjustments) if is_adjusted else logits
-
-    def draw(x: Array, options: Options, stream: Stream, control: Control) -> Any:
-        token = draw_one(*lax.stop_gradient((x, options)), stream, given, control)
-        if logprobs == "processed":
-            return token, *_report_processed(x, token, options, given, count, control)
-        return (token,)
-
-    def report_raw(x: Array, _: Options, token: Array, control: Control) -> Report:
-        return _report(x, token, None, count, control)
-
-    if 0 in logits.shape:
-        token, nan = jnp.full(batch, -1), jnp.full(batch, jnp.nan, jax.eval_shape(real, x).dtype)
-        tops = [jnp.repeat(a[..., None], count, -1) for a in (token, nan)]
-        results = (token, nan, token, *tops)[: 5 if logprobs else 1]
-    else:
-        if seeds.step is None:
-            seeds = seeds._replace(step=penalties.generated_count(adjustments, classes))
-        streams = open_streams(seeds, form, batch)
-        results = each_row(draw, x, options, given, streams)
-        if logprobs == "raw":
-            report = each_row(report_raw, logits, Options(*[None] * 4), given, results[0])
-            results = (jnp.where(report.rank < 0, -1, results[0]), *report)
+def report(
+    logits: Array, adjusted: Array | None, token: Array, misused: Array | None, *rest: Any
+) -> tuple[Array, ...]:
+    """The tokens; unless `logprobs` is None, four more results; and with `check`, a status."""
+    *options, how, check = rest
+    results: tuple[Array, ...] = (token,)
+    if how.logprobs is not None:
+        x = logits if how.logprobs == "raw" or adjusted is None else adjusted
+        results = _report(x, Options(*options), token, how)
     results = tuple(r.astype(index_dtype()) if r.dtype.kind == "i" else r for r in results)
     if not check:
         return results
-    return *results, survey(
-        logits, results[0] < 0, False, penalties.is_misused(adjustments, classes)
-    )
+    return *results, sample.survey(logits, results[0], False, False if misused is None else misused)
+
+
+def next_token(logits: Array, temperature: Array, *rest: Any) -> tuple[Array, ...]:
+    """All three stages, for a trace."""
+    *arrays, form, steps, how, check = rest
+    adjustments, filters, seeds = regrouped(arrays, Adjustments, Filters, Seeds)
+    options, x, misused = Options(temperature, *filters), logits, None
+    if any(value is not None for value in adjustments):
+        x, counts, misused = adjust(logits, *adjustments)
+        seeds = seeds._replace(step=counts) if seeds.step is None else seeds
+    token = sample.draw(x, options, seeds, form, False, steps, sample.Draws())
+    return report(logits, x, token, misused, *options, how, check)

@@ -18,14 +18,13 @@ def _filter_row(x: np.ndarray, temperature: Any, top_k: Any, top_p: Any, min_p: 
         return x
     if temperature == 0:
         return np.where(np.arange(x.size) == x.argmax(), x, -np.inf)
-    x = x / temperature
+    # Among equal classes the lower id is the likelier. Dividing could make two classes equal.
+    order, x = np.argsort(-x, kind="stable"), x / temperature
     if 0 < top_k < x.size:
-        x = np.where(x >= np.sort(x)[-int(top_k)], x, -np.inf)
+        x[order[int(top_k) :]] = -np.inf
     if top_p < 1:
-        descending = np.sort(x)[::-1]
-        mass = np.exp(descending - x.max()).cumsum()
-        last = np.argmax(mass >= top_p * (1 - _SLACK) * mass[-1])
-        x = np.where(x >= descending[last], x, -np.inf)
+        mass = np.exp(x[order] - x.max()).cumsum()
+        x[order[np.argmax(mass >= top_p * (1 - _SLACK) * mass[-1]) + 1 :]] = -np.inf
     return np.where(np.exp(x - x.max()) >= min_p * (1 - _SLACK), x, -np.inf)
 
 
