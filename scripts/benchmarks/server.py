@@ -39,7 +39,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     for _ in range(700 * rows // 32):
         lengths = rng.integers(1, (_LONGEST_PROMPT, _MOST_GENERATED), (rng.integers(rows) + 1, 2))
         steps.append(_options([_request(rng, classes, *pair) for pair in lengths]))
-    greedy = largest | {"temperature": [0] * rows}
+    greedy: dict[str, Any] = largest | {"temperature": [0] * rows}
     expected = xops.reference.next_token(logits, **greedy).token
 
     def entries(name: str) -> Iterator[Entry]:

@@ -55,7 +55,8 @@ def test_the_ops_and_their_gradients_take_the_launcher(with_streams, runs):
 )
 def test_a_wrapped_function_gets_its_constants(torch, runs, dtype):
     table = (np.arange(-50, 50) * 1.5).astype("i8").astype(dtype).reshape(10, 10)
-    picked = interop.wrap(lambda i: jnp.asarray(table)[:, i])(torch.tensor([7, 0, 3]).cuda())
+    with jax.enable_x64(True):
+        picked = interop.wrap(lambda i: jnp.asarray(table)[:, i])(torch.tensor([7, 0, 3]).cuda())
     assert_same(picked, table[:, [7, 0, 3]])
     assert runs == {"launcher": 1}
 
