@@ -24,13 +24,21 @@ from jax.experimental import serialize_executable
 MOST_BYTES = 1 << 30
 
 _DIGEST_BYTES = 32
-_packages = {__name__.partition(".")[0]}
+_COMPILE_SETTINGS = ("optimization", "effort", "precision")
+
+_sources: dict[str, str] = {}
+"""A digest for each package whose kernels may be stored."""
 
 
 def include_package(name: str) -> None:
-    """Lets the kernels of a package be stored. Each entry is then tied to its source."""
-    _packages.add(name)
-    _environment.cache_clear()
+    """Call this as the package is imported. Later, its files may differ from the running code."""
+    with contextlib.suppress(OSError):
+        paths = sorted(Path(sys.modules[name].__path__[0]).rglob("*.py"))
+        if paths:
+            _sources[name] = hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
+
+
+include_package(__name__.partition(".")[0])
 
 
 def _folder() -> Path | None:
@@ -38,11 +46,11 @@ def _folder() -> Path | None:
     setting = os.environ.get("XOPS_CACHE_DIR")
     if setting == "":
         return None
-    folder = Path(setting or platformdirs.user_cache_dir("xops")).expanduser() / "programs"
     try:
+        folder = Path(setting or platformdirs.user_cache_dir("xops")).expanduser() / "programs"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except OSError:
+    except (OSError, RuntimeError):  # The user may have no home.
         return None
     is_private = not hasattr(os, "getuid") or (
         status.st_uid == os.getuid() and not status.st_mode & 0o022
@@ -50,6 +58,7 @@ def _folder() -> Path | None:
     return folder if is_private else None
 
 
+@functools.cache
 def _processor() -> str:
     """A program for the CPU uses all the instructions that this one has."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
@@ -57,18 +66,22 @@ def _processor() -> str:
     return platform.processor() + platform.node()
 
 
-@functools.cache
 def _environment() -> str:
-    digest = hashlib.sha256()
-    for name in sorted(_packages):
-        for path in sorted(Path(sys.modules[name].__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
+    """All that a program depends on, apart from its key."""
     versions = (jax.__version__, jaxlib.version.__version__, sys.version_info[:2])
-    return repr((digest.hexdigest(), versions, platform.machine(), _processor()))
+    settings = [
+        (name, value)
+        for name, value in sorted(jax.config.values.items())
+        if any(part in name for part in _COMPILE_SETTINGS)
+    ]
+    flags = os.environ.get("XLA_FLAGS")
+    return repr(
+        (sorted(_sources.items()), versions, settings, flags, platform.machine(), _processor())
+    )
 
 
 def _described(value: object) -> object:
-    """A program's key as plain values. A `TypeError` if it holds code from outside `_packages`."""
+    """A program's key as plain values. A `TypeError` if it holds code from outside `_sources`."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, np.dtype):
@@ -77,7 +90,7 @@ def _described(value: object) -> object:
         return value.device_kind, value.local_hardware_id, value.client.platform_version
     code = value if isinstance(value, types.FunctionType) else type(value)
     name = f"{code.__module__}.{code.__qualname__}"
-    if code is not tuple and (name.partition(".")[0] not in _packages or "<" in name):
+    if code is not tuple and (name.partition(".")[0] not in _sources or "<" in name):
         raise TypeError(name)
     if dataclasses.is_dataclass(value):
         value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
@@ -94,8 +107,8 @@ def path_for(key: tuple[object, ...]) -> Path | None:
     if folder is None:
         return None
     try:
-        text = repr((_described(key), _environment(), os.environ.get("XLA_FLAGS")))
-    except (TypeError, OSError):
+        text = repr((_described(key), _environment()))
+    except TypeError:
         return None
     return folder / f"{hashlib.sha256(text.encode()).hexdigest()}.xla"
 
@@ -119,7 +132,8 @@ def load(path: Path, device: jax.Device) -> tuple[jax.stages.Compiled, int] | No
 
 
 def store(path: Path, executable: jax.stages.Compiled, footprint: int) -> None:
-    with contextlib.suppress(OSError, RuntimeError, ValueError, NotImplementedError):
+    # The disk may be full, and JAX cannot serialise every executable.
+    with contextlib.suppress(Exception):
         body = pickle.dumps((serialize_executable.serialize(executable), footprint))
         handle, draft = tempfile.mkstemp(".xla", dir=path.parent)
         try:

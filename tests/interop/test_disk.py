@@ -2,6 +2,7 @@
 
 import os
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +75,8 @@ def test_a_full_disk_or_a_folder_that_cannot_be_made_costs_only_time(folder, mon
     (folder / "file").touch()
     monkeypatch.setenv("XOPS_CACHE_DIR", str(folder / "file"))
     assert compiles_of_a_first_call() == 1
+    monkeypatch.setenv("XOPS_CACHE_DIR", "~no-such-user/cache")
+    assert compiles_of_a_first_call() == 1
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(folder):
@@ -86,7 +89,7 @@ def test_an_entry_is_tied_to_the_source_and_to_xlas_flags(folder, monkeypatch):
     compiles_of_a_first_call()
     monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "") + " ")
     assert compiles_of_a_first_call() == 1
-    monkeypatch.setattr(_disk, "_environment", lambda: "another source")
+    monkeypatch.setitem(_disk._sources, "xops", "another source")
     assert compiles_of_a_first_call() == 1
 
 
@@ -104,3 +107,10 @@ def test_the_folder_is_bounded_and_keeps_what_was_used_last(folder, monkeypatch)
     monkeypatch.setattr(_disk, "MOST_BYTES", 1 << 20)
     xops.select(X, 0, 0)
     assert used.exists() and len(list(folder.iterdir())) == 2
+
+
+def test_the_source_that_counts_is_the_one_that_was_imported(folder, monkeypatch):
+    compiles_of_a_first_call()
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.suffix == ".py"))
+    assert compiles_of_a_first_call() == 0

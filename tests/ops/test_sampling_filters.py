@@ -124,6 +124,10 @@ def test_keeping_one_class_is_greedy(path, options):
     assert set(xops.categorical(logits=logits, seed=0, **options)) == {1}
 
 
+def test_greedy_sees_the_smallest_gap(path):
+    assert xops.categorical(logits=np.float32([0, 4e-37, 0, 0]), temperature=0, seed=0) == 1
+
+
 @pytest.mark.parametrize("options", [{"top_k": 6}, {"top_p": 0.3}], ids=str)
 def test_the_ties_that_are_kept_are_drawn_evenly(path, options):
     draws = xops.categorical(logits=np.zeros((3000, 20), "f4"), seed=0, **options)

@@ -54,6 +54,11 @@ CALLS = {
     "scale_durations": lambda r, b, t, n: ((ones(b, t), ones(b)), {}),
     "monotonic_durations": lambda r, b, t, n: ((ones(b, n, t),), {"check": False}),
     "categorical": lambda r, b, t, n: ((), {"logits": ones(b, 9) * 2, "return_logprobs": True}),
+    "categorical (top-k)": lambda r, b, t, n: ((), {"logits": ones(1, 70) * 2, "top_k": 99 // b}),
+    "categorical (B, K, V)": lambda r, b, t, n: (
+        (),
+        {"logits": ones(b, 2, 9) * 2, "temperature": np.ones((b, 1))},
+    ),
     "filter_logits": lambda r, b, t, n: ((ones(b, 9, gradient=True),), {"top_k": min(t, 8)}),
     "adjust_logits": lambda r, b, t, n: ((ones(b, 9),), on_device(r, b, t, n)),
     "next_token": lambda r, b, t, n: ((ones(b, 100),), request(r, b, n)),

@@ -92,7 +92,10 @@ class Row:
     def weigh(self, values: Array, ids: Array | None, cut: Cut | None = None) -> Array:
         if self.inverse_temperature is None:
             return values / self.max
-        weights = jnp.exp((values - self.max) * self.inverse_temperature)
+        # A greedy row's gaps are scaled twice, so that even the smallest leaves no weight.
+        is_greedy = self.inverse_temperature >= 1 / jnp.finfo(values.dtype).tiny
+        again = jnp.where(is_greedy, self.inverse_temperature, 1)
+        weights = jnp.exp((values - self.max) * self.inverse_temperature * again)
         return (
             weights if cut is None or ids is None else jnp.where(cut.keeps(values, ids), weights, 0)
         )

@@ -75,7 +75,11 @@ def in_buckets(batch: Batch) -> Call:
         rank = min(rank, x.ndim)
         lead, row = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
         rows = 1 if lead != batch.shape and math.prod(lead) == 1 else count
-        shape = (size if rows == count else 1, *(row if length is None else (length, *row[1:])))
+        # An option with axes of length 1 shares the program of one for each row.
+        shape = (
+            size if rows == count or not rank else 1,
+            *(row if length is None else (length, *row[1:])),
+        )
         if 0 in row:
             arrays.append(np.full(shape, -1).astype(x.dtype))
             continue

@@ -187,7 +187,9 @@ class _SmallerCalls:
         top_k = getattr(args, "top_k", None)
         if top_k is not None and self._is_on_host("top_k"):
             shape = np.shape(np.array(top_k, object))
-            choices["top_k"] = [np.full(shape, k) for k in (0, 1, SHORTLIST + 1)]
+            choices["top_k"] = [
+                np.full(shape, k) for k in (0, 1, SHORTLIST + 1, self._data.shape[-1])
+            ]
         if getattr(args, "is_probs", False) and type(args.temperature) in (int, float):
             choices["temperature"] = (1.0, 0.5)
         is_filtered = top_k is not None or getattr(args, "top_p", None) is not None
