@@ -10,12 +10,14 @@ import xops
 FILTERS = "temperature=1.0, top_k=None, top_p=None, min_p=None"
 ADJUSTING = (
     "prompt=None, generated=None, repetition_penalty=None, frequency_penalty=None, "
-    "presence_penalty=None, bias=None, bitmask=None"
+    "presence_penalty=None, bias=None, bitmask=None, no_repeat_ngram_size=None, "
+    "min_tokens=None, stop_tokens=None"
 )
 OPS = {
     "expand": "(encodings, durations, *, max_len=None, axis=None, pad_value=0, "
     "return_lengths=False, check=True)",
-    "scale_durations": "(durations, scale=1.0, *, rounding='half_even', min_duration=0, check=True)",
+    "scale_durations": "(durations, scale=1.0, *, rounding='half_even', min_duration=0, "
+    "total=None, check=True)",
     "alignment": "(durations, *, max_len=None, dtype=None, check=True)",
     "pool_by_duration": "(frames, durations, *, axis=None, reduce='mean', ignore=None, check=True)",
     "gaussian_expand": "(encodings, durations, *, delta=0.1, max_len=None, axis=None, mask=None, "
@@ -31,8 +33,9 @@ OPS = {
     "adjust_logits": f"(logits, *, {ADJUSTING}, check=True)",
     "next_token": f"(logits, *, {ADJUSTING}, seed=None, key=None, step=None, {FILTERS}, "
     "top_logprobs=0, logprobs='raw', check=True)",
-    "verify_draft": "(logits, draft_tokens, *, draft_probs=None, seed=None, key=None, step=None, "
-    f"{FILTERS}, check=True)",
+    "verify_draft": f"(logits, draft_tokens, *, draft_probs=None, {ADJUSTING}, seed=None, key=None, "
+    f"step=None, {FILTERS}, return_logprobs=False, check=True)",
+    "logprobs": f"(logits, tokens, *, {FILTERS}, return_entropy=False, check=True)",
 }
 MODULES = {
     "reference": OPS,
@@ -75,8 +78,10 @@ def signature(thing):
 
 
 def test_the_top_level():
-    assert set(xops.__all__) == {*OPS, *MODULES, "clear_cache"}
-    assert {name for name in vars(xops) if not name.startswith("_")} <= {*xops.__all__, "torch"}
+    assert set(xops.__all__) == {*OPS, *MODULES, "clear_cache", "warm_up"}
+    public = {name for name in vars(xops) if not name.startswith("_")}
+    assert public <= {*xops.__all__, "torch", "transformers"}
+    assert signature(xops.warm_up) == "(op, *args, **options)"
     assert {name: signature(getattr(xops, name)) for name in OPS} == OPS
 
 

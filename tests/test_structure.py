@@ -50,9 +50,8 @@ def test_there_are_no_import_cycles():
 
 def test_one_function_chooses_the_path():
     paths = {"interop._cpu", "interop._device", "interop._jit"}
-    assert [name for name, found in IMPORTS.items() if len(found & paths) > 1] == [
-        "interop._dispatch"
-    ]
+    users = {name for name, found in IMPORTS.items() if len(found & paths) > 1}
+    assert users == {"interop._dispatch", "interop._rehearsal"}
     readers = [
         (name, node.name)
         for name, path in FILES.items()

@@ -18,9 +18,11 @@ from xops._durations.gaussian import gaussian_expand
 from xops._durations.pool import pool_by_duration
 from xops._durations.scale import scale_durations
 from xops._durations.search import monotonic_durations
+from xops._sampling.adjust import adjust_logits
 from xops._sampling.api import categorical, filter_logits
-from xops._sampling.decode import adjust_logits, next_token
+from xops._sampling.decode import next_token
 from xops._sampling.draft import verify_draft
+from xops._sampling.logprobs import logprobs
 from xops._slicing.as_strided import as_strided
 from xops._slicing.select import select
 from xops._slicing.strided_slice import strided_slice
@@ -42,6 +44,7 @@ __all__ = [
     "filter_logits",
     "gaussian_expand",
     "interop",
+    "logprobs",
     "monotonic_durations",
     "next_token",
     "nn",
@@ -67,6 +70,7 @@ if "torch" in _sys.modules:
 
 def __getattr__(name: str) -> _typing.Any:
     # Equinox is slow to import, and only `nn` needs it. Few programs need `testing`.
-    if name in ("nn", "testing"):
+    # Transformers may be missing, so `import *` must not name its module.
+    if name in ("nn", "testing", "transformers"):
         return _importlib.import_module(f"xops.{name}")
     raise AttributeError(f"module 'xops' has no attribute {name!r}")

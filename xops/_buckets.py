@@ -195,7 +195,8 @@ def pack(call: Call, crops: Sequence[Shape] = ()) -> Call:
         # With one axis to crop, the result already is the leading part of its bucket.
         crop = crop if len(crop) > 1 else ()
         row_bytes = math.prod(shape) // math.prod(crop) * dtype.itemsize
-        cuts.append((len(crop), result_bucket(math.prod(crop), row_bytes, OCTAVES, 256)))
+        room = result_bucket(math.prod(crop), row_bytes, OCTAVES, 256) if crop else 0
+        cuts.append((len(crop), room))
         sizes.extend(crop)
     if not sizes:
         return call._replace(arrays=tuple(arrays))

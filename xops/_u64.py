@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 WORD = 2.0**32
 
@@ -35,6 +35,10 @@ def from_float(x: Array) -> U64:
 def add(a: U64, b: U64) -> U64:
     low = a.low + b.low
     return U64(a.high + b.high + (low < a.low).astype(jnp.uint32), low)
+
+
+def subtract(a: U64, b: U64) -> U64:
+    return U64(a.high - b.high - (a.low < b.low).astype(jnp.uint32), a.low - b.low)
 
 
 def running_sum(x: U64) -> U64:
@@ -68,3 +72,25 @@ def fraction_of(fraction: U64, x: U64) -> U64:
     total = product(fraction.high, x.high)
     total = add(total, U64(zero, product(fraction.high, x.low).high))
     return add(total, U64(zero, product(fraction.low, x.high).high))
+
+
+def share(amount: Array, part: U64, whole: U64) -> Array:
+    """`amount * part / whole`, exactly and with halves to even, for an `amount` under 2**31.
+
+    It is long multiplication by the bits of `amount`, with `whole` taken out wherever it fits.
+    """
+
+    def add_on(state: tuple[Array, U64], term: U64) -> tuple[Array, U64]:
+        (quotient, rest), room = state, subtract(whole, term)
+        fits = less(rest, room)
+        pairs = zip(add(rest, term), subtract(rest, room), strict=True)
+        return quotient + ~fits, U64(*(jnp.where(fits, a, b) for a, b in pairs))
+
+    def next_bit(done: Array, state: tuple[Array, U64]) -> tuple[Array, U64]:
+        bit = amount >> (30 - done).astype(jnp.uint32) & 1
+        return add_on(add_on((2 * state[0], state[1]), state[1]), U64(*(bit * w for w in part)))
+
+    zero = part.low & amount & 0
+    quotient, rest = lax.fori_loop(0, 31, next_bit, (zero, U64(zero, zero)))
+    lack = subtract(whole, rest)
+    return quotient + jnp.where(quotient % 2 == 1, ~less(rest, lack), less(lack, rest))

@@ -43,7 +43,7 @@ _SIZED: dict[str, Callable[[Shape, Shape, int, int, int], Shape]] = {
     "scores": lambda own, b, t, n, axis: (*b, n, t),
     "scale": lambda own, b, t, n, axis: tuple(map(min, own, (*b, t))),
     **dict.fromkeys(("durations", "mask"), lambda own, b, t, n, axis: (*b, t)),
-    **dict.fromkeys(("token_lengths", "frame_lengths"), lambda own, b, t, n, axis: b),
+    **dict.fromkeys(("token_lengths", "frame_lengths", "total"), lambda own, b, t, n, axis: b),
 }
 
 

@@ -53,10 +53,20 @@ def sampling(x, d):
 def decoding(x, d):
     history = {"generated": d[..., None] - 1, "repetition_penalty": 1.5, "presence_penalty": 0.25}
     step = xops.next_token(x, **history, seed=d, top_k=3, top_logprobs=2)
-    verified = xops.verify_draft(x, d[:, 1:] - 1, seed=1, temperature=0.7)
+    verified = xops.verify_draft(
+        x, d[:, 1:] - 1, prompt=d, no_repeat_ngram_size=2, seed=1, temperature=0.7
+    )
     searched = xops.monotonic_durations(x, token_lengths=[3, 2])
     adjusted = xops.adjust_logits(x, **history, bias={1: 0.5})
-    return [step.logprob, adjusted, step.token, step.rank, step.top_tokens, *verified, searched]
+    return [
+        step.logprob + xops.logprobs(x, d - 1),
+        adjusted,
+        step.token,
+        step.rank,
+        step.top_tokens,
+        *verified,
+        searched,
+    ]
 
 
 def wrapped(x, d):

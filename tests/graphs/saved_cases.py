@@ -39,6 +39,7 @@ def moved(m, x, channels_first, durations, predicted, pitch, mask, pace):
         m.scale_durations(predicted, pace, rounding="half_up"),
         m.scale_durations(predicted, predicted, rounding="ceil"),
         m.scale_durations(predicted, 0.1, rounding="cumulative"),
+        m.scale_durations(predicted + 0.25, total=37, min_duration=1),
         m.select(x, 1, -1),
         m.select(pitch, 1, 1),
         m.strided_slice(frames, [1, 2], [99999, 1], [-99999, None], [-2, 2]),

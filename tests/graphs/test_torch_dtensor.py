@@ -22,6 +22,8 @@ cases = {
     "each row": lambda x, d, v: [xops.categorical(logits=x, seed=d, top_k=d), xops.filter_logits(x, top_k=d)],
     "step": lambda x, d, v: xops.next_token(x, generated=d[..., None], presence_penalty=v, seed=3, top_logprobs=2),
     "decoding": lambda x, d, v: [xops.adjust_logits(x, bias=v), *xops.verify_draft(x, d[:, 1:], seed=3)],
+    "speculation": lambda x, d, v: xops.verify_draft(x, d[:, 1:], generated=d, bitmask=(d[..., None] | 48).int(), min_tokens=5, stop_tokens=d[:, :1], seed=3, return_logprobs=True),
+    "scores": lambda x, d, v: [*xops.logprobs(x, d, temperature=v, return_entropy=True), xops.scale_durations(d + 1, total=d[:, 0])],
 }
 
 def outcome(case, place):

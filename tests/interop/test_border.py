@@ -42,7 +42,10 @@ CALLS = {
     "adjust_logits, host options": (lambda x, d: xops.adjust_logits(x, bias={1: 2}), 0),
     "next_token": (lambda x, d: xops.next_token(x, seed=d, bias={1: 2}), 1),
     "verify_draft": (lambda x, d: xops.verify_draft(x, d[:, 1:], seed=1), 1),
+    "logprobs": (lambda x, d: xops.logprobs(x, d, return_entropy=True), 1),
+    "logprobs, unchecked": (lambda x, d: xops.logprobs(x, d, check=False), 0),
 }
+STAGES = {"categorical": 2, "next_token": 3}
 
 
 def spy(monkeypatch, owner, name):
@@ -52,15 +55,18 @@ def spy(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_is_one_program_with_one_transfer_and_at_most_one_wait(foreign, monkeypatch, name):
+def test_a_stage_is_one_program_with_one_transfer_and_a_call_waits_once_at_most(
+    foreign, monkeypatch, name
+):
     call, waits = CALLS[name]
     launches = spy(monkeypatch, DeviceProgram, "launch")
     reads = spy(monkeypatch, adapter_named(foreign), "to_host")
     runs = spy(monkeypatch, xla, "run")
     call(tensor(foreign, X), tensor(foreign, DURATIONS))
     statuses = [plan.check for _, plan, *_ in runs if plan.check]
-    assert (len(launches), len(reads) + len(statuses)) == (1, waits)
-    assert sum(isinstance(operand, np.ndarray) for operand in launches[0][1]) <= 1
+    assert (len(launches), len(reads) + len(statuses)) == (STAGES.get(name, 1), waits)
+    for _, operands in launches:
+        assert sum(isinstance(operand, np.ndarray) for operand in operands) <= 1
 
 
 @pytest.mark.parametrize("name", ["expand", "pool", "gaussian"])
@@ -81,7 +87,7 @@ def test_a_backward_pass_is_one_program_and_never_waits(foreign, monkeypatch, na
 @pytest.fixture
 def plans(monkeypatch):
     xops.clear_cache()
-    return spy(monkeypatch, _device, "_plan")
+    return spy(monkeypatch, _device, "_plans")
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from harness.fitness import fit
 from harness.native import values
-from scipy import special
-from support import assert_indices, assert_same, tensor
+from scipy import special, stats
+from support import assert_close, assert_indices, assert_same, tensor
 
 import xops
 from xops import reference
@@ -193,3 +193,124 @@ def test_bad_arguments(path, options, error, words):
     usual = {"logits": many(np.log(TARGET), 3), "draft_tokens": drafts, "temperature": 0}
     with pytest.raises(error, match=words):
         xops.verify_draft(**usual | {"draft_probs": many(DRAFT, 3)} | options)
+
+
+REQUEST = {
+    "repetition_penalty": 1.6,
+    "frequency_penalty": 0.4,
+    "presence_penalty": 0.2,
+    "bias": {0: 0.7},
+    "no_repeat_ngram_size": 2,
+    "min_tokens": 2,
+    "stop_tokens": [3],
+}
+
+
+def step_by_step(logits, masks, generated, **options):
+    """`next_token`'s tokens at each position, with -1 after a stop token."""
+    tokens = np.zeros((len(logits), 0), int)
+    for j in range(logits.shape[1]):
+        so_far = np.hstack(
+            [np.broadcast_to(generated, (len(logits), np.shape(generated)[1])), tokens]
+        )
+        found = xops.next_token(logits[:, j], generated=so_far, bitmask=masks[:, j], **options)
+        has_stopped = np.isin(tokens, options["stop_tokens"]).any(1)
+        tokens = np.c_[tokens, np.where(has_stopped, -1, found.token)]
+    return tokens
+
+
+@pytest.mark.statistical
+def test_with_a_servers_options_it_has_the_distribution_of_next_token():
+    logits, masks = many(np.log(TARGET) - 1), np.array([[[0b1111], [0b1101], [0b1111]]], "i4")
+    options = REQUEST | {"prompt": [[2, 1]], "temperature": 0.9, "top_k": 3}
+    tokens, counts = xops.verify_draft(
+        logits,
+        drafts_with(7, 1),
+        draft_probs=many(DRAFT),
+        bitmask=masks,
+        generated=[[2]],
+        seed=7,
+        **options,
+    )
+    assert (tokens[:, :2] == 3).any() and not (tokens[tokens[:, 1] == 3, 2] >= 0).any()
+    # What was not accepted is drawn one token at a time, as a server's next rounds would.
+    for j in (1, 2):
+        so_far = np.c_[np.full(REQUESTS, 2), tokens[:, :j]]
+        found = xops.next_token(
+            logits[:, j], generated=so_far, bitmask=masks[:, j], seed=8, **options
+        )
+        is_missing = (counts <= j) & ~(tokens == 3).any(1)
+        tokens[is_missing, j] = found.token[is_missing]
+    expected = step_by_step(logits, masks, [[2]], seed=9, **options)
+    texts = [(t + 1) @ [25, 5, 1] for t in (tokens, expected)]
+    table = np.array([np.bincount(text, minlength=125) for text in texts])
+    assert stats.chi2_contingency(table[:, table.sum(0) > 0]).pvalue > SUSPECT
+
+
+def test_with_a_servers_options_greedy_equals_next_token(framework, path):
+    rng = np.random.default_rng(1)
+    logits, generated = rng.normal(size=(7, 4, 9)).astype("f4"), rng.integers(-1, 9, (7, 2))
+    logits[..., 3] += 1
+    masks = rng.integers(0, 512, (7, 4, 1)).astype("i4") | 0b111001001
+    options = REQUEST | {"prompt": rng.integers(0, 9, (7, 5)), "temperature": 0, "seed": 0}
+    expected = step_by_step(logits, masks, generated, **options)
+    assert 0 < (expected[:, -1] < 0).sum() < 7
+    # Drafts go on after a stop token. One is wrong.
+    drafts = np.where(expected < 0, 0, expected)[:, :3]
+    drafts[6, 0], expected[6, 1:] = (drafts[6, 0] + 1) % 9, -1
+    given = {"generated": generated, "bitmask": masks}
+    tensors = {name: tensor(framework, value) for name, value in given.items()}
+
+    def verify(x, drafts, tensors):
+        return xops.verify_draft(x, drafts, **tensors, **options, return_logprobs=True)
+
+    verify = jax.jit(verify) if framework == "jax" else verify
+    wanted = reference.verify_draft(logits, drafts, **given, **options, return_logprobs=True)
+    assert_same(wanted[0], expected)
+    for got, value in zip(
+        verify(tensor(framework, logits), tensor(framework, drafts), tensors), wanted, strict=True
+    ):
+        assert_close(got, value)
+
+
+@BOTH
+def test_log_probabilities_are_raw_and_padded_with_0(module):
+    logits = np.array([[0, 2, 0], [1, 0, 0], [0, 0, 3]], "f4")
+    options = {"temperature": 0, "return_logprobs": True}
+    assert_close(module.verify_draft(logits, [1, 0], **options)[2], [-0.240, -0.551, -0.095], 1e-3)
+    logits[2] = np.nan
+    found = module.verify_draft(logits, [1, 0], bias={2: 1.5}, **options)
+    assert found[0].tolist() == [1, 2, -1]
+    assert_close(found[2], [-0.240, -1.551, 0], 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (2, 1, 4), (2, 6, 4)], ids=str)
+def test_a_dense_bias_is_for_each_request_or_each_position(path, shape):
+    logits, bias = (
+        np.zeros((2, 6, 4), "f4"),
+        np.random.default_rng(0).normal(size=shape).astype("f4"),
+    )
+    best = (logits + (bias[:, None] if len(shape) == 2 else bias)).argmax(2)
+    for module in (xops, reference):
+        assert_same(module.verify_draft(logits, best[:, :5], bias=bias, temperature=0)[0], best)
+
+
+def test_the_step_is_the_number_of_generated_tokens(path):
+    logits, options = np.zeros((2, 1, 1000), "f4"), {"seed": [1, 1]}
+    got = xops.verify_draft(logits, [[], []], generated=[[5, 6], [7]], **options)
+    assert_same(got[0], xops.verify_draft(logits, [[], []], step=[2, 1], **options)[0])
+
+
+def test_bad_options_of_a_request(path):
+    logits, drafts = many(np.log(TARGET), 2), np.array([[3, 0]] * 2)
+    for options, words in [
+        ({"presence_penalty": np.ones(2)}, "presence_penalty is given with no history"),
+        ({"bitmask": np.ones((2, 1), "i4")}, r"give it the shape \(2, 1\)"),
+        (
+            {"bitmask": np.array([[[15], [15], [15]], [[15], [0], [15]]], "i4")},
+            "Row 1 of logits has no class",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            xops.verify_draft(logits, drafts, temperature=0, **options)
+    assert not xops.verify_draft(logits, drafts, presence_penalty=1, check=False)[1].any()

@@ -49,6 +49,10 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
         traced = jax.jit(lambda x, options=options: xops.categorical(logits=x, seed=0, **options))
         assert_close(traced(logits), xops.categorical(logits=logits, seed=0, **options), 0)
     assert_close(xops.filter_logits(logits, top_p=0.3), reference.filter_logits(logits, top_p=0.3))
+    nucleus = {"top_k": 40, "top_p": 0.3}
+    assert_close(xops.filter_logits(logits, **nucleus), reference.filter_logits(logits, **nucleus))
+    bans = {"prompt": RNG.integers(0, 3, (5, 30)), "no_repeat_ngram_size": 3}
+    assert_same(xops.adjust_logits(logits, **bans), reference.adjust_logits(logits, **bans))
     for options in ({"top_p": 0.3}, {"top_k": 40}):
         monkeypatch.setattr(jax.lax, "platform_dependent", gpu_side)
         got = xops.categorical(logits=logits, seed=0, **options)

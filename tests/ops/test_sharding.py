@@ -38,6 +38,19 @@ OPS = {
         x, generated=d[..., None], presence_penalty=1, seed=d, top_k=5, top_logprobs=2
     ),
     "verify": lambda x, d: xops.verify_draft(x, d[:, 1:], draft_probs=x[:, 1:] ** 2, seed=d[:, 0]),
+    "speculate": lambda x, d: xops.verify_draft(
+        x,
+        d[:, 1:],
+        generated=d,
+        no_repeat_ngram_size=2,
+        min_tokens=7,
+        stop_tokens=d[:, :1],
+        seed=d[:, 0],
+        return_logprobs=True,
+    ),
+    "score": lambda x, d: xops.logprobs(x, d, return_entropy=True),
+    "score's gradient": lambda x, d: jax.grad(lambda x: xops.logprobs(x, d).sum())(x),
+    "total": lambda x, d: xops.scale_durations(d, total=d[:, 0] + 9, min_duration=1),
 }
 _COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\("
 
@@ -179,7 +192,9 @@ def test_sharded_classes_are_sampled_without_gathering_them(mesh, options):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "op"), [(AxisType.Auto, "step"), (AxisType.Explicit, "verify")], indirect=["mesh"]
+    ("mesh", "op"),
+    [(AxisType.Auto, "step"), (AxisType.Explicit, "verify"), (AxisType.Explicit, "score")],
+    indirect=["mesh"],
 )
 def test_nor_does_decoding_gather_them(mesh, op):
     logits = (RNG.normal(size=(4, 2, 128256)) * 3).astype("f4")
@@ -190,6 +205,8 @@ def test_nor_does_decoding_gather_them(mesh, op):
     def decode(x):
         if op == "step":
             return xops.next_token(x, **request, seed=7, top_k=50, top_p=0.9)
+        if op == "score":
+            return xops.logprobs(x, likely, return_entropy=True)
         return xops.verify_draft(x, likely[:, :1, -1], draft_probs=jnp.exp(x[:, 1:]), seed=7)
 
     sharded = spread(logits, mesh, None, None, "m")

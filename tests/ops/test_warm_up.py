@@ -66,6 +66,22 @@ CALLS = {
         (ones(b, t // 4 + 1, 9), integers(r, 9, b, t // 4)),
         {"seed": 1},
     ),
+    "verify_draft (a request's options)": lambda r, b, t, n: (
+        (ones(b, t // 4 + 1, 9), integers(r, 9, b, t // 4)),
+        {
+            "seed": 1,
+            "generated": [[1] * n] * b,
+            "stop_tokens": [[8] * t] * b,
+            "return_logprobs": True,
+        }
+        | {"bitmask": tensor("torch", np.full((b, t // 4 + 1, 1), 255, "i4"))},
+    ),
+    "next_token (top_logprobs)": lambda r, b, t, n: (
+        (ones(b, 100),),
+        {"top_logprobs": [n * 3] * b},
+    ),
+    "logprobs": lambda r, b, t, n: ((ones(b, 9, gradient=True), integers(r, 9, b, t)), {}),
+    "scale_durations (total)": lambda r, b, t, n: ((ones(b, t),), {"total": integers(r, 9, b)}),
 }
 
 

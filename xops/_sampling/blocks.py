@@ -93,9 +93,12 @@ class Row:
         if self.inverse_temperature is None:
             return values / self.max
         # A greedy row's gaps are scaled twice, so that even the smallest leaves no weight.
-        is_greedy = self.inverse_temperature >= 1 / jnp.finfo(values.dtype).tiny
+        limits = jnp.finfo(values.dtype)
+        is_greedy = self.inverse_temperature >= 1 / limits.tiny
         again = jnp.where(is_greedy, self.inverse_temperature, 1)
-        weights = jnp.exp((values - self.max) * self.inverse_temperature * again)
+        # The clamp keeps XLA from multiplying two constant factors first, which would overflow.
+        gaps = jnp.maximum((values - self.max) * self.inverse_temperature, limits.min)
+        weights = jnp.exp(gaps * again)
         return (
             weights if cut is None or ids is None else jnp.where(cut.keeps(values, ids), weights, 0)
         )
@@ -135,7 +138,7 @@ def _over_blocks(x: Array, term: Term, nothing: float, combine: Callable[..., Ar
 
     def by_vectors() -> Array:
         whole = len(x) // width
-        found = _by_vectors(x[: whole * width].reshape(-1, width), term, combine)
+        found = _by_vectors(x, whole, width, term, combine)
         return found if len(x) == whole * width else jnp.concatenate([found, plainly(whole)])
 
     is_plain = len(x) <= _UNSPLIT or width % _VECTOR or is_sharded(x)
@@ -144,19 +147,21 @@ def _over_blocks(x: Array, term: Term, nothing: float, combine: Callable[..., Ar
     return lax.optimization_barrier(found)
 
 
-def _by_vectors(blocks: Array, term: Term, combine: Callable[..., Array]) -> Array:
+def _by_vectors(
+    x: Array, count: int, width: int, term: Term, combine: Callable[..., Array]
+) -> Array:
     """For the CPU, where a reduction with a comparison inside takes three to ten times as long.
 
     Each block's vectors of 16 are combined by arithmetic on slices, which XLA keeps in registers.
     """
-    count, width = blocks.shape
     ids = members(lax.iota(jnp.int32, count) * (width // _VECTOR), _VECTOR)
 
-    def vector(blocks: Array, i: int) -> Array:
-        return lax.index_in_dim(blocks.reshape(count, -1, _VECTOR), i, 1, keepdims=False)
+    def vector(x: Array, i: int) -> Array:
+        blocks = x[: count * width].reshape(count, -1, _VECTOR)
+        return lax.index_in_dim(blocks, i, 1, keepdims=False)
 
     def terms(i: int) -> Array:
-        return term(real(exactly(functools.partial(vector, i=i), (blocks,))), ids + i * _VECTOR)
+        return term(real(exactly(functools.partial(vector, i=i), (x,))), ids + i * _VECTOR)
 
     # The comparison also keeps XLA's library of reductions from taking the loop apart.
     combined = _nan_as_inf(functools.reduce(combine, map(terms, range(width // _VECTOR))))

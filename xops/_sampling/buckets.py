@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from interop._extend import Array, Buffer, Call, Route, Shape, bounded, is_inexact, pull_back
+from interop._extend import Array, Buffer, Call, Shape, bounded
 from xops._buckets import FINE, FINEST, OCTAVES, Padded, bucket, pack
 
 FIRST_ROW = -1
@@ -31,8 +30,8 @@ class Batch:
     """For one row."""
     lengths: dict[int, int] = dataclasses.field(default_factory=dict)
     """By an array's position, the bucket of its first axis after the batch's."""
-    has_ragged_result: bool = False
-    """Whether the first result has such an axis too."""
+    ragged_results: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The same for the results that the kernel returns with such an axis padded."""
     is_copied: bool = False
     """Whether the kernel works on a copy of the data."""
     is_slow_to_compile: bool = False
@@ -59,11 +58,22 @@ def flattened(x: np.ndarray, batch: Shape, rank: int) -> np.ndarray:
     return x.reshape(math.prod(lead), *row)
 
 
+def is_bucketed(batch: Batch) -> bool:
+    if not 0 < math.prod(batch.data.shape) * batch.data.dtype.itemsize <= _MOST_BYTES:
+        return False
+    # An array on a device that is broadcast along some axes of the batch has no flat form.
+    return len(batch.shape) < 2 or all(
+        math.prod(x.shape[: max(x.ndim - rank, 0)]) in (1, math.prod(batch.shape))
+        for x, rank in zip(batch.call.arrays, batch.ranks, strict=True)
+        if type(x) is Buffer
+    )
+
+
 def in_buckets(batch: Batch) -> Call:
     """The call on a padded batch, unless it needs a program of its own size."""
     call, data, count = batch.call, batch.data, math.prod(batch.shape)
     size = rows_bucket(count, on_host=type(data) is np.ndarray)
-    if not 0 < math.prod(data.shape) * data.dtype.itemsize <= _MOST_BYTES:
+    if not is_bucketed(batch):
         return call
     arrays: list[Array | Padded] = []
     for i, x in enumerate(call.arrays):
@@ -85,8 +95,6 @@ def in_buckets(batch: Batch) -> Call:
             continue
         if type(x) is not Buffer:
             x = flattened(x, batch.shape, rank)
-        elif lead != batch.shape and rows > 1:
-            return call
         elif x.strides is not None:
             x = x.row_major_copy()  # Once, for all stages.
         # Padding repeats the last row: one of zeros is all ties, and would take the rare branch.
@@ -94,30 +102,9 @@ def in_buckets(batch: Batch) -> Call:
         fills = (None,) if length is None else (None, -1 if x.dtype.kind in "iu" else None)
         arrays.append(Padded(x, (rows, *row), shape, fills))
     results = [(batch.shape + row, dtype) for row, dtype in batch.results]
-    crops = [(count, *batch.results[0][0])] if batch.has_ragged_result else []
+    crops = [
+        (count, *row) if i in batch.ragged_results else ()
+        for i, (row, _) in enumerate(batch.results[: max(batch.ragged_results, default=-1) + 1])
+    ]
     call = call._replace(arrays=tuple(arrays), results=results)
     return pack(batch.in_stages(call, size) if batch.in_stages else call, crops)
-
-
-def gradient_in_buckets(describe: Callable[[Any, Route], Batch]) -> Callable[..., Call | None]:
-    """An `Op.vjp` for the data alone: an option that all rows share would count the padding."""
-
-    def plan(
-        args: Any, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
-    ) -> Call | None:
-        if route is Route.TRACE or tuple(wanted) != args._fields[:1]:
-            return None
-        batch = describe(args, route)
-        ranks = [len(row) for row, dtype in batch.results if is_inexact(dtype)]
-        return in_buckets(
-            dataclasses.replace(
-                batch,
-                call=pull_back(batch.call, (0,), cotangents),
-                ranks=(*ranks, *batch.ranks),
-                results=[(batch.data.shape[-1:], batch.data.dtype)],
-                in_stages=None,
-                lengths={i + len(ranks): size for i, size in batch.lengths.items()},
-            )
-        )
-
-    return plan

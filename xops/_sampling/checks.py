@@ -10,6 +10,7 @@ import numpy as np
 
 from interop._extend import Array, Buffer, Route, Spec, bounded, fetch, is_float
 from xops import _checks
+from xops._sampling.bans import LONGEST_NGRAM
 from xops._sampling.ranking import SHORTLIST
 from xops._sampling.rows import Options, Steps
 from xops._sampling.sample import Draws, Status, probability_tolerance
@@ -28,7 +29,11 @@ _RANGES: dict[str, tuple[float, float, str]] = {
     "repetition_penalty": (_LEAST, _MOST, "a finite number above 0. 1 or None turns it off"),
     "frequency_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
     "presence_penalty": (-_MOST, _MOST, "a finite number. 0 or None turns it off"),
+    "no_repeat_ngram_size": (0, LONGEST_NGRAM, f"at most {LONGEST_NGRAM}. 0 or None turns it off"),
+    "min_tokens": (0, math.inf, "a count. 0 or None turns it off"),
+    "top_logprobs": (0, math.inf, "a count"),
 }
+_COUNTS = ("top_k", "no_repeat_ngram_size", "min_tokens", "top_logprobs")
 OFF = dict.fromkeys(_RANGES, 0) | {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 
@@ -124,7 +129,7 @@ def _with_off(value: Any, off: float) -> Any:
 def read_option(name: str, value: Any, x: Array, check: bool) -> Array | None:
     if value is None:
         return None
-    counts = name == "top_k"
+    counts = name in _COUNTS
     if (type(value) is int or (type(value) is float and not counts)) and (
         _RANGES[name][0] <= value <= _RANGES[name][1]
     ):

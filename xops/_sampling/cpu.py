@@ -42,6 +42,7 @@ def _in_slices(batch: Batch, count: int, most: int) -> list[np.ndarray]:
         for x, rank in zip(batch.call.arrays, batch.ranks, strict=True)
     ]
     room = rows_bucket(count, on_host=True)
+    data = next(i for i, x in enumerate(batch.call.arrays) if x is batch.data)
     results = [pooled_rows(count, room, row, dtype) for row, dtype in batch.results]
     for start, size in slices(count, most, one_size=batch.is_slow_to_compile):
         rows, sliced = slice(start, start + size), list(arrays)
@@ -51,7 +52,7 @@ def _in_slices(batch: Batch, count: int, most: int) -> list[np.ndarray]:
             elif x is not None and rank < x.ndim and len(x) == count:
                 sliced[i] = x[rows]
         part = dataclasses.replace(
-            batch, call=batch.call._replace(arrays=tuple(sliced)), data=sliced[0], shape=(size,)
+            batch, call=batch.call._replace(arrays=tuple(sliced)), data=sliced[data], shape=(size,)
         )
         for result, found in zip(results, run_on_cpu(in_buckets(part)), strict=True):
             result[rows] = found
@@ -80,12 +81,20 @@ def run(batch: Batch) -> list[np.ndarray]:
         results = _in_slices(batch, count, most)
     else:
         results = run_on_cpu(in_buckets(batch))
-    drawn = results[0]
-    if call.check is not None and drawn.dtype.kind == "i" and drawn.size:
-        firsts = drawn.reshape(count, -1)[:, 0]
-        worst = firsts.argmin()
-        if firsts[worst] < 0:
-            call.check(Status(int(worst), False, False, False))
-        elif x.shape[-1] >= 3 and 0 <= x.item(0) <= 1:
-            call.check(Status(-1, True, False, False))
+    if call.check is not None and count:
+        call.check(_status(x, results, count))
     return results
+
+
+def _status(x: np.ndarray, results: list[np.ndarray], count: int) -> Status:
+    """A bad row begins with a negative id, or if the results are floats, it has NaN."""
+    if results[0].dtype.kind == "f":
+        is_bad = np.isnan(np.hstack([r.reshape(count, r.size // count) for r in results])).any(1)
+        return Status(int(is_bad.argmax()) if is_bad.any() else -1, False, False, False)
+    if not results[0].size:
+        return Status(-1, False, False, False)
+    firsts = results[0].reshape(count, -1)[:, 0]
+    worst = firsts.argmin()
+    if firsts[worst] < 0:
+        return Status(int(worst), False, False, False)
+    return Status(-1, x.shape[-1] >= 3 and 0 <= x.item(0) <= 1, False, False)

@@ -1,4 +1,4 @@
-"""Reads what a request brings: its history, its bias and its grammar's mask."""
+"""Reads what a request brings: its history, bias, grammar's mask and stop tokens."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 
 from interop._extend import Array, Buffer, Spec, fetch, is_float
 from xops import _checks
-from xops._buckets import OCTAVES, bucket
+from xops._buckets import OCTAVES, bucket, reshaped
 from xops._sampling import checks
-from xops._sampling.penalties import PENALTIES, Adjustments
+from xops._sampling.penalties import BANS, PENALTIES, Adjustments
 
 _SHORTEST_HISTORY = 256
-_FEWEST_BIASES = 64
+_FEWEST_IDS = 64
 _FEW_ROWS = 1024
 
 
@@ -87,21 +87,19 @@ def _on_host(row: Any) -> Any:
     return fetch(row) if _checks.is_concrete(row) else row
 
 
-def refuse_strays(ids: np.ndarray, classes: int) -> None:
-    """Unlike a prompt, which may hold placeholders, `generated` came from these logits' classes."""
+def refuse_strays(name: str, ids: np.ndarray, classes: int) -> None:
+    """For all ids but a prompt's, which may be placeholders."""
     if ids.size and int(ids.max()) >= classes:
         index = _checks.first_where(ids >= classes)
         raise ValueError(
-            f"{_checks.entry('generated', index)} is {ids[index]}; expected a token id below "
+            f"{_checks.entry(name, index)} is {ids[index]}; expected a token id below "
             f"{classes}, or a negative one as padding. Check that the tokenizer is this model's."
         )
 
 
 def read_ids(name: str, value: Any, batch: Sequence[Any], checked_classes: Any = None) -> Array:
-    """Token ids `(*batch, n)`. Those on the host come back as int32, with -1 for padding."""
+    """Token ids `(*batch, n)`, which may come as ragged lists."""
     ids = _stacked(name, value, list_rank(value) - 1, -1)
-    if ids.dtype.kind not in "iu" and 0 not in ids.shape:
-        raise TypeError(f"{name} has dtype {ids.dtype}; expected integer token ids.")
     if ids.ndim == 1 and batch:
         raise ValueError(
             f"{name} has shape {ids.shape}; expected the batch's axes {tuple(batch)} and then one "
@@ -110,12 +108,19 @@ def read_ids(name: str, value: Any, batch: Sequence[Any], checked_classes: Any =
     checks.per_row(name, ids, batch, 1)
     if not ids.ndim:
         raise ValueError(f"{name} is a scalar; expected an axis of token ids.")
+    return as_ids(name, ids, checked_classes)
+
+
+def as_ids(name: str, ids: Array, checked_classes: Any) -> Array:
+    """Those on the host come back as int32, with -1 for padding."""
+    if ids.dtype.kind not in "iu" and 0 not in ids.shape:
+        raise TypeError(f"{name} has dtype {ids.dtype}; expected integer token ids.")
     if type(ids) is Buffer and 0 in ids.shape:
         return np.zeros(ids.shape, np.int32)
     if type(ids) is not np.ndarray:
         return ids
     if type(checked_classes) is int:
-        refuse_strays(ids, checked_classes)
+        refuse_strays(name, ids, checked_classes)
     narrow = np.where(ids < 1 << 31, ids.astype(np.int32), np.int32(2**31 - 1))
     return np.where(ids >= 0, narrow, np.int32(-1))
 
@@ -149,6 +154,29 @@ def _read_history(args: Any, x: Array) -> tuple[Array, Array, Array]:
     # As one array they have one bucket, and not one each.
     length = np.array(0 if prompt is None else prompt.shape[-1], np.int32)
     return None, _joined(parts, _least_width(x, _SHORTEST_HISTORY), -1, np.int32), length
+
+
+def as_lists(ids: Any) -> Any:
+    """Servers keep stop tokens in sets, which a graph cannot hold."""
+    if isinstance(ids, set | frozenset):
+        return sorted(ids)
+    return list(map(as_lists, ids)) if isinstance(ids, list | tuple) else ids
+
+
+def read_stop_tokens(value: Any, batch: Sequence[Any], checked_classes: Any = None) -> Array:
+    """One id, or ids that all rows share, or ids for each row."""
+    if not list_rank(value):
+        value = reshaped(_checks.as_array("stop_tokens", value), (1,))
+    elif isinstance(value, list | tuple) and _first_given(value) is None:
+        value = []  # No row has any.
+    return read_ids("stop_tokens", value, batch if list_rank(value) > 1 else (), checked_classes)
+
+
+def _read_stop_tokens(args: Any, x: Array) -> Array:
+    ids = read_stop_tokens(args.stop_tokens, x.shape[:-1], x.shape[-1] if args.check else None)
+    if type(ids) is not np.ndarray:
+        return ids
+    return _joined([ids], _least_width(x, _FEWEST_IDS), -1, np.int32)
 
 
 def history_bucket(ids: Array, x: Array) -> int:
@@ -192,7 +220,7 @@ def _read_sparse_bias(args: Any, x: Array) -> tuple[Array, Array]:
         raise TypeError("A dict in bias holds a value that is no plain number. Pass an array.")
     checks.per_row("bias, as a list of dicts,", Spec(ids.shape[:-1], ids.dtype), x.shape[:-1])
     ids = np.where((ids >= 0) & (ids < 1 << 30), ids, -1)
-    dtype, least = _checks.at_least_float32(x.dtype), _least_width(x, _FEWEST_BIASES)
+    dtype, least = _checks.at_least_float32(x.dtype), _least_width(x, _FEWEST_IDS)
     return _joined([ids], least, -1, np.int32), _joined([values], least, 0, dtype)
 
 
@@ -211,7 +239,7 @@ def _with_rows(value: Any, row: np.ndarray) -> Any:
     return [_with_rows(nothing if item is None else item, row) for item in value]
 
 
-def _read_bitmask(value: Any, x: Array) -> Array:
+def read_bitmask(value: Any, x: Array) -> Array:
     if _holds_none(value):
         value = _with_rows(value, np.full(-(-x.shape[-1] // 32), -1, np.int32))
     mask = _stacked("bitmask", value, list_rank(value) - 1, 0)
@@ -225,46 +253,61 @@ def _read_bitmask(value: Any, x: Array) -> Array:
     return checks.per_row("bitmask", mask, x.shape[:-1], 1)
 
 
-def read_adjustments(args: Any, x: Array) -> Adjustments:
+def read_adjustments(args: Any, x: Array, positions: Array = None) -> Adjustments:
+    """For `verify_draft`, `x` is one of the `positions`. A mask or a dense bias may cover all."""
     ids, values = (None, None) if args.bias_ids is None else _read_sparse_bias(args, x)
-    repetition, frequency, presence = (
-        checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES
+    repetition, frequency, presence, ngram_size, min_tokens = (
+        checks.read_option(name, getattr(args, name), x, args.check) for name in PENALTIES + BANS
     )
+    whole = x if positions is None else positions
+    biased = whole if _checks.rank_of(args.bias) == whole.ndim else x
     adjustments = Adjustments(
-        None if args.bias is None else _read_bias(args.bias, x),
+        None if args.bias is None else _read_bias(args.bias, biased),
         repetition,
         frequency,
         presence,
-        None if args.bitmask is None else _read_bitmask(args.bitmask, x),
+        None if args.bitmask is None else read_bitmask(args.bitmask, whole),
         ids,
         values,
+        ngram_size,
+        min_tokens,
+        None if args.stop_tokens is None else _read_stop_tokens(args, x),
         *_read_history(args, x),
     )
     if args.check and 0 not in x.shape[:-1]:
-        _refuse_idle_penalties(
-            adjustments, lambda value: value if type(value) is np.ndarray else None
-        )
+        _refuse_idle(adjustments, lambda value: value if type(value) is np.ndarray else None)
     return adjustments
 
 
-def _refuse_idle_penalties(adjustments: Adjustments, read: Callable[[Array], Any]) -> None:
-    for name in () if adjustments.histories else PENALTIES:
+def _refuse_idle(adjustments: Adjustments, read: Callable[[Array], Any]) -> None:
+    def is_on(name: str) -> bool:
         value = read(getattr(adjustments, name))
-        if value is not None and (value != checks.OFF[name]).any():
+        return value is not None and (value != checks.OFF[name]).any()
+
+    for name in () if adjustments.histories else (*PENALTIES, "no_repeat_ngram_size"):
+        if is_on(name):
             raise ValueError(
                 f"{name} is given with no history, so it would do nothing; expected prompt or "
                 "generated. Pass the tokens so far, even if there are none yet."
             )
+    if adjustments.stop_tokens is None and is_on("min_tokens"):
+        raise ValueError(
+            "min_tokens is given with no stop_tokens, so it would do nothing. Pass the ids that "
+            "end a text, such as the tokenizer's eos_token_id."
+        )
 
 
 def refuse_misuse(adjustments: Adjustments, classes: int) -> None:
     """For what lies on a device, once the kernel has found a bad value there."""
     checks.refuse_bad_options(adjustments)
-    _refuse_idle_penalties(adjustments, fetch)
+    _refuse_idle(adjustments, fetch)
     if adjustments.generated is not None and adjustments.prompt_length is None:
-        refuse_strays(fetch(adjustments.generated), classes)
+        refuse_strays("generated", fetch(adjustments.generated), classes)
+    if adjustments.stop_tokens is not None:
+        refuse_strays("stop_tokens", fetch(adjustments.stop_tokens), classes)
 
 
 def has_unchecked(adjustments: Adjustments) -> bool:
-    values = (*adjustments.penalties, adjustments.generated)
+    names = (*PENALTIES, *BANS, "stop_tokens", "generated")
+    values = (getattr(adjustments, name) for name in names)
     return any(value is not None and type(value) is not np.ndarray for value in values)

@@ -1,21 +1,41 @@
 """What makes an `Op` of a function that treats each row by itself."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from interop._extend import Op, Planned, Retry, Route, Shape, Spec, adapter_of, publish
+from interop._extend import (
+    Array,
+    Op,
+    Planned,
+    Retry,
+    Route,
+    Shape,
+    Spec,
+    adapter_of,
+    is_inexact,
+    publish,
+    pull_back,
+)
 from xops import _checks
 from xops._sampling import cpu
-from xops._sampling.buckets import Batch, gradient_in_buckets, in_buckets
+from xops._sampling.buckets import Batch, in_buckets
 from xops._sampling.decode_checks import list_rank
 from xops._sampling.sample import Status
 
 # The axes that an argument has for one row, where that is not 0.
-ROW_RANKS = {"key": 1, "bias": 1, "bitmask": 1, "bias_ids": 1, "bias_values": 1}
-ALWAYS_BY_ROW = ("samples", "prompt", "generated", "draft_tokens", "draft_probs")
+ROW_RANKS = dict.fromkeys(("key", "bias", "bitmask", "bias_ids", "bias_values", "stop_tokens"), 1)
+ALWAYS_BY_ROW = ("samples", "tokens", "prompt", "generated", "draft_tokens", "draft_probs")
+
+
+def is_by_row(field: str, value: Any, batch: Shape) -> bool:
+    """Whether an argument has the batch's axes."""
+    rank_of = list_rank if field in ("bitmask", "stop_tokens") else _checks.rank_of
+    least = len(batch) + ROW_RANKS.get(field, 0)
+    return value is not None and (field in ALWAYS_BY_ROW or rank_of(value) >= least)
 
 
 def _only_element(seeds: Any, rank: int) -> Any:
@@ -32,11 +52,9 @@ def _local_rows(args: Any, batch: Shape, local: Callable[[Any], Any], first_row:
     """`args` with this process's part of all that has a value for each row."""
     changes = {}
     for field, value in list(args._asdict().items())[1:]:
-        rank = ROW_RANKS.get(field, 0)
-        value = _only_element(value, rank) if field in ("seed", "key") else value
-        rank_of = list_rank if field == "bitmask" else _checks.rank_of
-        is_by_row = field in ALWAYS_BY_ROW or rank_of(value) == len(batch) + rank
-        changes[field] = local(value) if value is not None and is_by_row else value
+        if field in ("seed", "key"):
+            value = _only_element(value, ROW_RANKS.get(field, 0))
+        changes[field] = local(value) if is_by_row(field, value, batch) else value
     if "first_row" in args._fields:
         # With one seed, each row's stream is set by its number in the whole batch.
         changes["first_row"] = np.array(first_row * math.prod(batch[1:]), np.uint32)
@@ -63,6 +81,23 @@ def planned(batch: Batch, route: Route) -> Planned:
     return in_buckets(batch) if route is Route.DEVICE else batch.call
 
 
+def _gradient(batch: Batch, cotangents: Sequence[Array]) -> Batch:
+    """The batch whose result is the gradient of this one's data."""
+    floats = [i for i, (_, dtype) in enumerate(batch.results) if is_inexact(dtype)]
+    lengths = {
+        j: batch.ragged_results[i] for j, i in enumerate(floats) if i in batch.ragged_results
+    }
+    return dataclasses.replace(
+        batch,
+        call=pull_back(batch.call, (0,), cotangents),
+        ranks=(*(len(batch.results[i][0]) for i in floats), *batch.ranks),
+        results=[(batch.data.shape[-1:], batch.data.dtype)],
+        lengths=lengths | {i + len(floats): size for i, size in batch.lengths.items()},
+        ragged_results={},
+        in_stages=None,
+    )
+
+
 def row_op(
     name: str,
     arguments: Any,
@@ -75,6 +110,14 @@ def row_op(
 
     def plan(args: Any, route: Route) -> Planned:
         return planned(describe(args, route), route)
+
+    def vjp(
+        args: Any, wanted: Sequence[str], cotangents: Sequence[Array], route: Route
+    ) -> Planned | None:
+        """For the data alone: an option that all rows share would count the padding."""
+        if route is Route.TRACE or tuple(wanted) != args._fields[:1]:
+            return None
+        return planned(_gradient(describe(args, route), cotangents), route)
 
     def on_rows(args: Any, local: Callable[[Any], Any], first_row: int) -> Any:
         batch = args[0].shape[: args[0].ndim - data_rank]
@@ -89,6 +132,6 @@ def row_op(
         may_raise = getattr(args, "check", name == "filter_logits")
         return op, _local_rows(args, batch, local, first_row), may_raise
 
-    hooks = {"plan": plan, "vjp": gradient_in_buckets(describe), "on_rows": on_rows, **fields}
+    hooks = {"plan": plan, "vjp": vjp, "on_rows": on_rows, **fields}
     op = publish(Op(name, arguments, abstract_eval=abstract_eval, **hooks))
     return op

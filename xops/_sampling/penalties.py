@@ -1,4 +1,4 @@
-"""The kernel of `adjust_logits`: a grammar's mask, a bias, and penalties on a history's tokens."""
+"""The kernel of `adjust_logits`: a grammar's mask, a bias, penalties and bans."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,11 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from xops._kernels import over_batch, put, take
+from xops._sampling.bans import LONGEST_NGRAM, repeats
 from xops._sampling.blocks import NO_CLASS, real
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+BANS = ("no_repeat_ngram_size", "min_tokens")
 
 
 class Adjustments(NamedTuple):
@@ -22,10 +24,17 @@ class Adjustments(NamedTuple):
     bitmask: Array | None
     bias_ids: Array | None
     bias_values: Array | None
+    no_repeat_ngram_size: Array | None
+    min_tokens: Array | None
+    stop_tokens: Array | None
     prompt: Array | None
     generated: Array | None
     prompt_length: Array | None
     """Where the host has joined the two as `generated`, the columns that are the prompt's."""
+
+    @property
+    def are_given(self) -> bool:
+        return any(value is not None for value in self)
 
     @property
     def penalties(self) -> list[Array]:
@@ -36,15 +45,21 @@ class Adjustments(NamedTuple):
         return [ids for ids in (self.prompt, self.generated) if ids is not None]
 
     def are_valid(self) -> Array:
-        """Without a history, only a penalty that is off is valid."""
+        """An option that lacks what it acts on is valid only where it is off."""
         valid = jnp.array(True)
         for name, off in zip(PENALTIES, (1, 0, 0), strict=True):
             if (penalty := getattr(self, name)) is not None:
                 valid &= jnp.isfinite(penalty) if self.histories else penalty == off
+        if self.no_repeat_ngram_size is not None:
+            size = real(self.no_repeat_ngram_size)
+            valid &= (size >= 0) & (size <= (LONGEST_NGRAM if self.histories else 0))
+        if self.min_tokens is not None:
+            fewest = real(self.min_tokens)
+            valid &= fewest == 0 if self.stop_tokens is None else fewest >= 0
         return valid if self.repetition_penalty is None else valid & (self.repetition_penalty > 0)
 
 
-RANKS = (1, 0, 0, 0, 1, 1, 1, 1, 1, 0)
+RANKS = (1, 0, 0, 0, 1, 1, 1, 0, 0, 1, 1, 1, 0)
 """How many axes each of `Adjustments` has for one row."""
 
 
@@ -97,6 +112,21 @@ def _penalise(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[Ar
     return write(x, jnp.where(jnp.isfinite(before), values, before))
 
 
+def _ban(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[Array, " classes"]:
+    banned, size = [], adjustments.no_repeat_ngram_size
+    if size is not None and adjustments.histories:
+        history = jnp.concatenate([token_ids(ids, len(x)) for ids in adjustments.histories])
+        banned.append(repeats(history, size.astype(jnp.int32)))
+    if adjustments.min_tokens is not None and adjustments.stop_tokens is not None:
+        is_early = generated_count(adjustments, len(x)) < real(adjustments.min_tokens)
+        banned.append(jnp.where(is_early, token_ids(adjustments.stop_tokens, len(x)), -1))
+    if not banned:
+        return x
+    # A row with a bad option must stay NaN throughout.
+    ids = jnp.where(adjustments.are_valid(), jnp.concatenate(banned), -1)
+    return x.at[ids].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+
+
 def _adjust_row(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[Array, " classes"]:
     if adjustments.bias is not None:
         x += adjustments.bias
@@ -111,11 +141,13 @@ def _adjust_row(x: Float[Array, " classes"], adjustments: Adjustments) -> Float[
     if adjustments.bitmask is not None:
         x = jnp.where(_allowed(adjustments.bitmask, len(x)), x, -jnp.inf)
     x = jnp.where(adjustments.are_valid(), x, jnp.nan)
-    return _penalise(x, adjustments) if adjustments.histories and adjustments.penalties else x
+    if adjustments.histories and adjustments.penalties:
+        x = _penalise(x, adjustments)
+    return _ban(x, adjustments)
 
 
 def adjust(logits: Float[Array, "*batch classes"], adjustments: Adjustments) -> Array:
-    """A row with a bad penalty becomes NaN, which the sampler refuses."""
+    """A row with a bad option becomes NaN, which the sampler refuses."""
     x, batch = real(logits), logits.shape[:-1]
     if 0 in x.shape:
         return x
@@ -133,11 +165,12 @@ def adjust(logits: Float[Array, "*batch classes"], adjustments: Adjustments) -> 
 
 def is_misused(adjustments: Adjustments, classes: int) -> Array:
     misused = ~adjustments.are_valid().all()
-    if (
-        adjustments.generated is None or adjustments.prompt_length is not None
-    ):  # The host has checked those.
-        return misused
-    return misused | (token_ids(adjustments.generated, classes) < -1).any()
+    # The host has checked the histories that it has joined.
+    generated = adjustments.generated if adjustments.prompt_length is None else None
+    for ids in (generated, adjustments.stop_tokens):
+        if ids is not None:
+            misused |= (token_ids(ids, classes) < -1).any()
+    return misused
 
 
 def generated_count(adjustments: Adjustments, classes: int) -> Int[Array, "*batch"]:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from xops._kernels import index_dtype, over_batch, regrouped, take
+from xops._sampling import penalties
 from xops._sampling.blocks import Cut, Row, block_sums, has_mass, real
 from xops._sampling.distribution import may_stop
 from xops._sampling.filters import find_cut, keep_all, prepare
-from xops._sampling.penalties import as_token_ids
+from xops._sampling.penalties import Adjustments, as_token_ids
 from xops._sampling.random import Seeds, Stream, open_streams
 from xops._sampling.ranking import first_maximum
 from xops._sampling.rows import Options, Steps, each_row, in_whole_blocks
@@ -61,6 +62,7 @@ def _verify(
     x: Float[Array, "positions classes"],
     drafts: Int[Array, " positions"],
     q: Float[Array, "drafts classes"] | None,
+    stops: Bool[Array, " positions"] | None,
     targets: _Target,
     stream: Stream,
 ) -> tuple[Array, Array, Array]:
@@ -79,8 +81,9 @@ def _verify(
         is_bad |= is_draft & ~((totals < jnp.inf) & (weights > 0) & (drafts < q.shape[1]))
         q_of_draft, q = weights / totals, q[:, : x.shape[1]]
     chance = stream.uniform(2 * _FIRST_ROUND - 1, positions)
-    last = lax.argmin(is_draft & ~is_bad & (chance * q_of_draft < p_of_draft), 0, jnp.int32)
-    # What lies after the first rejection is never read.
+    accepted = is_draft & ~is_bad & (chance * q_of_draft < p_of_draft)
+    last = lax.argmin(accepted if stops is None else accepted & ~stops, 0, jnp.int32)
+    # What lies after the first rejection or stop token is never read.
     bad = is_bad & (positions == last)
 
     p = jax.tree.map(lambda a: take(a, last), targets).probability(real(take(x, last)), classes)
@@ -94,32 +97,72 @@ def _verify(
     drawn = gumbel_max(row, row.masses(), None, stream, jnp.array(False), _FIRST_ROUND)
 
     count = jnp.where(bad.any(), 0, last + 1)
-    return jnp.where(positions < count, jnp.where(positions < last, drafts, drawn), -1), count, bad
+    return jnp.where(positions < count, jnp.where(accepted, drafts, drawn), -1), count, bad
 
 
-def verify_draft(logits: Array, drafts: Array, q: Array | None, *rest: Any) -> tuple[Array, ...]:
-    """The tokens, their counts, and with `check` a status. A bad request gives no token."""
-    *arrays, form, steps, check = rest
-    logits, q, (options, seeds) = lax.stop_gradient((logits, q, regrouped(arrays, Options, Seeds)))
-    batch, positions = logits.shape[:-2], logits.shape[-2]
+def _ended(drafts: Array, logits: Array) -> Int[Array, "*batch positions"]:
+    """The drafts of every request, with -1 for the last position, which has none."""
+    *batch, positions, _ = logits.shape
     drafts = jnp.broadcast_to(as_token_ids(drafts)[0], (*batch, positions - 1))
-    if 0 in logits.shape:
-        tokens, counts = jnp.full(logits.shape[:-1], -1), jnp.zeros(batch, int)
+    return jnp.pad(drafts, [(0, 0)] * len(batch) + [(0, 1)], constant_values=-1)
+
+
+def adjust(logits: Array, drafts: Array, *arrays: Any) -> tuple[Array, Array, Array, Array]:
+    """As `step.adjust`, with each position's earlier drafts as generated; and which drafts stop."""
+    request, drafts, classes = Adjustments(*arrays), _ended(drafts, logits), logits.shape[-1]
+
+    def for_positions(value: Array | None, rank: int) -> Array | None:
+        is_by_request = value is not None and rank < value.ndim < drafts.ndim + rank
+        return jnp.expand_dims(value, -1 - rank) if is_by_request else value  # type: ignore[arg-type]
+
+    each = Adjustments(*map(for_positions, request, penalties.RANKS))
+    history = jnp.where(jnp.tri(drafts.shape[-1], k=-1, dtype=bool), drafts[..., None, :], -1)
+    if each.generated is not None:
+        (before,) = as_token_ids(each.generated)
+        before = jnp.broadcast_to(before, (*drafts.shape, before.shape[-1]))
+        history = jnp.concatenate([before, history], -1)
+    # The drafts are no history for a penalty that lacks one.
+    x = jnp.where(each.are_valid()[..., None], real(logits), jnp.nan)
+    stops = jnp.zeros_like(drafts, bool)
+    if each.stop_tokens is not None:
+        stops = (drafts[..., None] == as_token_ids(each.stop_tokens)[0]).any(-1)
+    counts = jnp.broadcast_to(penalties.generated_count(request, classes), drafts.shape[:-1])
+    adjusted = penalties.adjust(x, each._replace(generated=history))
+    return adjusted, counts, penalties.is_misused(request, classes), stops
+
+
+def accept(logits: Array, adjusted: Array | None, drafts: Array, *rest: Any) -> tuple[Array, ...]:
+    """The tokens, their counts, and with `check` a status. A bad request gives no token."""
+    q, misused, stops, *arrays, form, steps, check = rest
+    x, batch = logits if adjusted is None else adjusted, logits.shape[:-2]
+    x, q, (options, seeds) = lax.stop_gradient((x, q, regrouped(arrays, Options, Seeds)))
+    if 0 in x.shape:
+        tokens, counts = jnp.full(x.shape[:-1], -1), jnp.zeros(batch, int)
         bad = tokens < 0
     else:
-        x = in_whole_blocks(logits)
+        x = in_whole_blocks(x)
         options = jax.tree.map(lambda option: option[..., None], options)
         steps = steps.for_data(x)
         stopping = may_stop(options, steps)
         targets = each_row(lambda x, o: _target(x, o, steps), x, options, may_stop=stopping)
         if q is not None:
             q = jnp.pad(q, [(0, 0)] * (q.ndim - 1) + [(0, max(x.shape[-1] - q.shape[-1], 0))])
-        ended = jnp.pad(drafts, [(0, 0)] * len(batch) + [(0, 1)], constant_values=-1)
-
         streams = open_streams(seeds, form, batch)
         streams = jax.tree.map(lambda words: jnp.broadcast_to(words, batch), streams)
-        tokens, counts, bad = over_batch(_verify, len(batch))(x, ended, q, targets, streams)
+        each_request = over_batch(_verify, len(batch))
+        tokens, counts, bad = each_request(x, _ended(drafts, x), q, stops, targets, streams)
     results = tokens.astype(index_dtype()), counts.astype(index_dtype())
     if not check:
         return results
-    return *results, survey(logits[..., 0, :], jnp.where(bad, BAD, 0), False)
+    drawn = jnp.where(bad, BAD, 0)
+    return *results, survey(logits[..., 0, :], drawn, False, False if misused is None else misused)
+
+
+def verify_draft(logits: Array, drafts: Array, q: Array | None, *rest: Any) -> tuple[Array, ...]:
+    """Both stages, for a trace."""
+    adjustments, options, seeds = regrouped(rest[:-3], Adjustments, Options, Seeds)
+    adjusted = misused = stops = None
+    if adjustments.are_given:
+        adjusted, counts, misused, stops = adjust(logits, drafts, *adjustments)
+        seeds = seeds._replace(step=counts) if seeds.step is None else seeds
+    return accept(logits, adjusted, drafts, q, misused, stops, *options, *seeds, *rest[-3:])

@@ -104,15 +104,22 @@ def _report(x: Array, options: Options, token: Array, how: Reporting) -> _Report
     return each_row(one, x, options, tokens, may_stop=steps and may_stop(options, steps))
 
 
-def report(
-    logits: Array, adjusted: Array | None, token: Array, misused: Array | None, *rest: Any
-) -> tuple[Array, ...]:
+def _shortened(found: _Report, counts: Array) -> _Report:
+    wanted = lax.iota(jnp.int32, found.top_tokens.shape[-1]) < counts[..., None]
+    return found._replace(
+        top_tokens=jnp.where(wanted, found.top_tokens, -1),
+        top_logprobs=jnp.where(wanted, found.top_logprobs, -jnp.inf),
+    )
+
+
+def report(logits: Array, adjusted: Array | None, token: Array, *rest: Any) -> tuple[Array, ...]:
     """The tokens; unless `logprobs` is None, four more results; and with `check`, a status."""
-    *options, how, check = rest
+    misused, top_counts, *options, how, check = rest
     results: tuple[Array, ...] = (token,)
     if how.logprobs is not None:
         x = logits if how.logprobs == "raw" or adjusted is None else adjusted
-        results = _report(x, Options(*options), token, how)
+        found = _report(x, Options(*options), token, how)
+        results = found if top_counts is None else _shortened(found, top_counts)
     results = tuple(r.astype(index_dtype()) if r.dtype.kind == "i" else r for r in results)
     if not check:
         return results
@@ -121,11 +128,11 @@ def report(
 
 def next_token(logits: Array, temperature: Array, *rest: Any) -> tuple[Array, ...]:
     """All three stages, for a trace."""
-    *arrays, form, steps, how, check = rest
+    *arrays, top_counts, form, steps, how, check = rest
     adjustments, filters, seeds = regrouped(arrays, Adjustments, Filters, Seeds)
     options, x, misused = Options(temperature, *filters), logits, None
-    if any(value is not None for value in adjustments):
+    if adjustments.are_given:
         x, counts, misused = adjust(logits, *adjustments)
         seeds = seeds._replace(step=counts) if seeds.step is None else seeds
     token = sample.draw(x, options, seeds, form, False, steps, sample.Draws())
-    return report(logits, x, token, misused, *options, how, check)
+    return report(logits, x, token, misused, top_counts, *options, how, check)

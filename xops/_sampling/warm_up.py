@@ -10,23 +10,23 @@ import numpy as np
 
 from interop._extend import Op, ProgramKey, Rehearsal, adapter_of, fetch, is_key, is_recorded
 from xops import _checks
-from xops._sampling import api, decode, decode_checks, draft
+from xops._sampling import adjust, api, decode, decode_checks, draft, logprobs
 from xops._sampling.buckets import rows_bucket
-from xops._sampling.ops import ROW_RANKS
+from xops._sampling.ops import is_by_row
 from xops._sampling.ranking import SHORTLIST
 
 OPS: dict[Callable[..., Any], Op] = {
     api.categorical: api.DRAW,
     api.filter_logits: api.FILTER,
-    decode.adjust_logits: decode.ADJUST,
+    adjust.adjust_logits: adjust.ADJUST,
     decode.next_token: decode.STEP,
     draft.verify_draft: draft.VERIFY,
+    logprobs.logprobs: logprobs.SCORE,
 }
 
 Changes = dict[str, Any]
 
 _HISTORIES = ("prompt", "generated")
-_ROW_RANKS = ROW_RANKS | dict.fromkeys((*_HISTORIES, "draft_tokens"), 1) | {"draft_probs": 2}
 
 
 def programs(rehearsal: Rehearsal, op: Op, named: dict[str, Any]) -> frozenset[ProgramKey]:
@@ -39,8 +39,13 @@ def programs(rehearsal: Rehearsal, op: Op, named: dict[str, Any]) -> frozenset[P
     smaller = _SmallerCalls(rehearsal, op, args)
     wanted = [0] if is_recorded(args[:1]) else []
     found: set[ProgramKey] = set()
-    for call in smaller.calls():
-        if with_logprobs and is_recorded(args):
+    for call in smaller.calls(in_stages=not wanted):
+        if with_logprobs and op is draft.VERIFY:
+            tokens = rehearsal.zeros(args.logits, call.logits.shape[:-1], _checks.INT64)
+            check = adjust.masks(args) and args.check
+            scoring = logprobs.ScoreArgs(call.logits, tokens, 1.0, None, None, None, False, check)
+            found |= rehearsal.programs(logprobs.SCORE, scoring, wanted)
+        elif with_logprobs and is_recorded(args):
             samples = rehearsal.zeros(args.x, op.result_specs(call)[0].shape, _checks.INT64)
             shared = {name: getattr(call, name) for name in api.LogprobArgs._fields[2:]}
             found |= rehearsal.programs(
@@ -60,6 +65,8 @@ def _as_arguments(op: Op, named: dict[str, Any]) -> Any:
         named["bias"], named["bias_ids"], named["bias_values"] = decode_checks.split_bias(
             named["bias"]
         )
+    if "stop_tokens" in named:
+        named["stop_tokens"] = decode_checks.as_lists(named["stop_tokens"])
     if is_key(named.get("key")):
         named["key"] = jax.random.key_data(named["key"])
     return op.arguments(**named)
@@ -83,6 +90,11 @@ def _lengths(most: int, rows: int | None = None) -> list[int]:
     return sorted(length for length in lengths if length <= most)
 
 
+def _ends(most: int) -> list[int]:
+    powers = [1 << bit for bit in range(most.bit_length())]
+    return sorted({0, most, *powers, *(min(power + 1, most) for power in powers)})
+
+
 class _SmallerCalls:
     """A batch of several axes has the programs of a flat one, so these calls have one."""
 
@@ -97,21 +109,30 @@ class _SmallerCalls:
             if self._values.get(name) is not None:
                 ids = decode_checks.read_ids(name, self._values[name], self._batch)
                 self._values[name] = ids if self._is_on_host(name) else self._values[name]
+        if self._values.get("stop_tokens") is not None:
+            ids = decode_checks.read_stop_tokens(self._values["stop_tokens"], self._batch)
+            self._values["stop_tokens"] = (
+                ids
+                if self._is_on_host("stop_tokens")
+                else self._values["stop_tokens"].reshape(ids.shape)
+            )
+        if self._rank == 2 and isinstance(self._values["bitmask"], list | tuple):
+            self._values["bitmask"] = decode_checks.read_bitmask(args.bitmask, self._data)
+        if isinstance(self._values.get("tokens"), list | tuple):
+            self._values["tokens"] = logprobs.read(args)[1]
 
-    def calls(self) -> Iterator[Any]:
+    def calls(self, in_stages: bool) -> Iterator[Any]:
+        """The choices of one stage need not be combined with those of another."""
         for count in _counts(math.prod(self._batch), self._on_host):
             args = self._args._replace(
                 **{name: self._for_rows(name, count) for name in self._values}
             )
-            choices = [
-                self._positions(count),
-                *(self._histories(name, count) for name in _HISTORIES),
-                self._biases(count),
-                self._seeds(args),
-                self._filters(args),
-            ]
-            for chosen in itertools.product(*(list(changes) or [{}] for changes in choices)):
-                yield args._replace(**{k: v for changes in chosen for k, v in changes.items()})
+            adjusting = [*(self._ids(name, count) for name in adjust.ID_LISTS), self._biases(count)]
+            drawing = [self._seeds(args), self._filters(args), self._widths(count)]
+            for choices in (adjusting, drawing) if in_stages else (adjusting + drawing,):
+                lists = (list(changes) or [{}] for changes in (self._positions(count), *choices))
+                for chosen in itertools.product(*lists):
+                    yield args._replace(**{k: v for changes in chosen for k, v in changes.items()})
 
     def _is_on_host(self, name: str) -> bool:
         return not self._rehearsal.is_on_device(getattr(self._args, name))
@@ -119,10 +140,8 @@ class _SmallerCalls:
     def _for_rows(self, name: str, count: int) -> Any:
         """An argument in which each of `count` rows is like its first."""
         like, value = getattr(self._args, name), self._values[name]
-        rank = self._rank if name == self._args._fields[0] else _ROW_RANKS.get(name, 0)
         value = self._data if name == self._args._fields[0] else value
-        rank_of = decode_checks.list_rank if name == "bitmask" else _checks.rank_of
-        if value is not None and self._batch and rank_of(value) == len(self._batch) + rank:
+        if self._batch and is_by_row(name, value, self._batch):
             rows = 1
             for _ in self._batch:
                 rows, value = rows * len(value), value[0]
@@ -149,11 +168,28 @@ class _SmallerCalls:
             changes = {name: (drafts + 1, row[1]), "draft_tokens": (drafts,)}
             if self._args.draft_probs is not None:
                 changes["draft_probs"] = (drafts, np.shape(self._values["draft_probs"])[-1])
+            for option in ("bias", "bitmask"):
+                if len(shape := np.shape(self._values[option])) == self._data.ndim:
+                    changes[option] = (min(drafts + 1, shape[-2]), shape[-1])
             yield {name: self._zeros(name, count, shape) for name, shape in changes.items()}
 
-    def _histories(self, name: str, count: int) -> Iterator[Changes]:
+    def _widths(self, count: int) -> Iterator[Changes]:
+        """The numbers of tokens to report on or to score, at both ends of each bucket."""
+        counts, tokens = self._values.get("top_logprobs"), self._values.get("tokens")
+        if self._batch and _checks.rank_of(counts):
+            for width in _ends(max(n or 0 for n in np.array(counts, object).flat)):
+                yield {"top_logprobs": np.full(count, width)}
+        if _checks.rank_of(tokens) == self._data.ndim:
+            for width in _ends(np.shape(tokens)[-1]):
+                yield {"tokens": self._zeros("tokens", count, (width,))}
+
+    def _ids(self, name: str, count: int) -> Iterator[Changes]:
         if self._values.get(name) is not None:
-            rows = None if self._is_on_host(name) else len(self._for_rows(name, count).read())
+            rows = (
+                None
+                if self._is_on_host(name)
+                else math.prod(self._for_rows(name, count).shape[:-1])
+            )
             for length in _lengths(self._values[name].shape[-1], rows):
                 yield {name: self._zeros(name, count, (length,))}
 

@@ -12,7 +12,7 @@ from xops.reference._durations import (
     pool_by_duration,
     scale_durations,
 )
-from xops.reference._sampling import categorical, filter_logits
+from xops.reference._sampling import categorical, filter_logits, logprobs
 from xops.reference._slicing import as_strided, select, strided_slice
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "expand",
     "filter_logits",
     "gaussian_expand",
+    "logprobs",
     "monotonic_durations",
     "next_token",
     "pool_by_duration",

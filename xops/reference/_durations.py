@@ -1,6 +1,8 @@
 """The duration ops, one row and one token at a time."""
 
+import itertools
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -77,12 +79,24 @@ def _with_room(ends: np.ndarray, least: np.ndarray) -> np.ndarray:
     return ends
 
 
+def _shared(weights: np.ndarray, least: np.ndarray, total: Any, check: bool) -> np.ndarray:
+    # Weights count in units of 2**-32.
+    sums = [0, *itertools.accumulate(int(float(weight) * 2**32) for weight in weights)]
+    rest = int(total) - int(least.sum())
+    if check and (rest < 0 or (rest and not sums[-1]) or total != int(total)):
+        raise ValueError("total must be whole, hold min_duration, and have tokens to go to.")
+    if rest < 0 or not sums[-1]:
+        return least
+    return least + np.diff([round(Fraction(rest * part, sums[-1])) for part in sums])
+
+
 def scale_durations(
     durations: ArrayLike,
     scale: Any = 1.0,
     *,
     rounding: str = "half_even",
     min_duration: int = 0,
+    total: Any = None,
     check: bool = True,
 ) -> np.ndarray:
     values = _spans(durations, check, whole=False).astype(np.float32)
@@ -94,7 +108,11 @@ def scale_durations(
     if 0 < factor.ndim < values.ndim:
         factor = factor[..., None]
     scaled = values * np.where(factor > 0, factor, np.float32(0))
-    if rounding == "half_even":
+    if total is not None:
+        counts, totals = np.zeros(values.shape), np.broadcast_to(total, values.shape[:-1])
+        for row in np.ndindex(totals.shape):
+            counts[row] = _shared(scaled[row], (values[row] > 0) * min_duration, totals[row], check)
+    elif rounding == "half_even":
         counts = np.rint(scaled)
     elif rounding == "half_up":
         counts = np.floor(scaled + np.float32(0.5))

@@ -72,6 +72,32 @@ def log_softmax(x: np.ndarray) -> np.ndarray:
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
+def logprobs(
+    logits: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    return_entropy: bool = False,
+    check: bool = True,
+) -> Any:
+    given, ids = np.asarray(logits), np.asarray(tokens)
+    x = filtered(given, temperature, top_k, top_p, min_p)
+    found, entropy = np.where(ids < 0, 0, np.nan), np.full(x.shape[:-1], np.nan)
+    for row in np.ndindex(entropy.shape):
+        if np.isfinite(x[row].max(initial=-np.inf)):
+            logp = log_softmax(x[row])
+            entropy[row] = -sum(np.exp(logp[logp > -np.inf]) * logp[logp > -np.inf])
+            # An id below the vocabulary reads the first entry, and one above it the last.
+            found[row] = np.r_[0, logp, np.nan][ids[row].astype(int).clip(-1, len(logp)) + 1]
+    results = [r.astype(result_type(given)) for r in (found, entropy)[: 1 + return_entropy]]
+    if check and any(np.isnan(result).any() for result in results):
+        raise ValueError("A row has NaN, +inf or no mass, or a token is outside the vocabulary.")
+    return tuple(results) if return_entropy else results[0]
+
+
 def _draw_row(logp: np.ndarray, count: int, replace: bool, method: str, rng: Any) -> np.ndarray:
     if not replace:
         return np.argsort(-(logp + rng.gumbel(size=logp.size)), kind="stable")[:count]

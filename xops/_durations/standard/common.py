@@ -111,17 +111,23 @@ def result_length(xp: StandardOps, totals: Tensor, max_len: Any) -> Size:
     return checked_size(xp, longest, complaint)
 
 
+def byte_sums(xp: StandardOps, x: Tensor, add: Any) -> list[Tensor]:
+    """`add(., axis)` of the whole parts of `x`, and of each of four bytes of its fractions."""
+    axis, digits = x.ndim - 1, []
+    for _ in range(5):
+        digit = xp.floor(x)
+        digits.append(add(xp.cast(digit, INT64), axis))
+        x = xp.multiply(x - digit, 256.0)
+    return digits
+
+
 def rounded_sum(xp: StandardOps, x: Tensor, add: Any, up: bool) -> Tensor:
     """The float32 nearest to the exact `add(x, axis)`, rounded up or else half to even.
 
     `x` is from 0 to 2**31, in rows of under `MOST_TOKENS`. TensorRT and TFLite have no float64, and
     a model may be converted to float16, so the sum is made in integers, a byte at a time.
     """
-    axis, digits = x.ndim - 1, []
-    for _ in range(5):
-        digit = xp.floor(x)
-        digits.append(add(xp.cast(digit, INT64), axis))
-        x = xp.multiply(x - digit, 256.0)
+    digits = byte_sums(xp, x, add)
     total, fraction = digits.pop(), None
     for shift in range(0, 32, 8):
         carry = xp.quotient(total, 256)
