@@ -17,6 +17,7 @@ from interop._frameworks import (
     is_symbolic,
     key_from,
 )
+from interop._inspect import shares_memory
 from interop._limits import memory_beside
 from interop._linear import with_transpose
 from interop._memory import (
@@ -116,6 +117,7 @@ __all__ = [
     "row_major_strides",
     "run_on_cpu",
     "shareable",
+    "shares_memory",
     "snapshot",
     "to",
     "with_transpose",

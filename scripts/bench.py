@@ -64,7 +64,7 @@ def fault_of(loaded: candidates.Loaded, framework: str, settings: Settings) -> s
     except AssertionError as error:
         flag = shlex.quote(f"--candidate={CANDIDATE.value}")
         command = f"python scripts/crosscheck.py --op={loaded.op} {flag} --frameworks={framework}"
-        return "\n  ".join([*str(error).splitlines()[:2], f"For the input: {command}"])
+        return "\n  ".join([*str(error).splitlines()[:2], f"For the inputs: {command}"])
     return None
 
 

@@ -20,8 +20,8 @@ from rich.table import Table
 
 import xops
 from xops.testing._candidate import Candidate
-from xops.testing._crosscheck import CASES, Trial, explain, run
-from xops.testing._message import trials_to_repeat
+from xops.testing._crosscheck import CASES, Trial, explain, read_skip, run
+from xops.testing._message import name_of, trials_to_repeat
 from xops.testing._outcome import Outcome
 
 OP = flags.DEFINE_string("op", "all", f"all, or one of: {', '.join(CASES)}.")
@@ -33,6 +33,7 @@ DEVICE = flags.DEFINE_string("device", "auto", "auto, cpu or gpu.")
 DTYPES = flags.DEFINE_list("dtypes", None, "By default float32 and the half precisions.")
 COUNT = flags.DEFINE_integer("trials", 5, "Cases of each op; 100 for a candidate.", lower_bound=1)
 SEED = flags.DEFINE_integer("seed", 0, "The first trial's seed; the rest count up.", lower_bound=0)
+SKIP = flags.DEFINE_list("skip", [], "Kinds of case to leave out, as a failure names them.")
 JSON = flags.DEFINE_string("json", None, "A file to write the table to.")
 
 # The error of a wrong shape or a wrong -inf. JSON has no infinity.
@@ -50,9 +51,9 @@ class Tally:
     p_value: float | None = None
     known_differences: list[str] = dataclasses.field(default_factory=list)
     mismatches: list[str] = dataclasses.field(default_factory=list)
-    """For each, a command that reproduces it."""
+    """For each kind of case that fails, a command that reproduces it."""
     failure: str | None = None
-    """The first mismatch, shrunk, as `xops.testing.crosscheck` reports it."""
+    """The mismatches, shrunk, as `xops.testing.crosscheck` reports them."""
 
     def add(self, outcome: Outcome) -> None:
         for field, worst in (("error", max), ("gradient_error", max), ("p_value", min)):
@@ -63,28 +64,26 @@ class Tally:
 def command(op: str, name: str, device: str, trial: Trial, trials: int) -> str:
     setting = "XOPS_PATH=device " * (device == "cpu" and machine.path_on(device) == "device")
     given = f" --candidate={shlex.quote(CANDIDATE.value)}" if CANDIDATE.value else ""
-    options = f"--frameworks={name} --device={device} --dtypes={trial.dtype} --seed={trial.seed}"
+    options = f"--frameworks={name} --device={device} --seed={trial.seed}"
+    for flag, values in (("dtypes", DTYPES.value), ("skip", list(map(name_of, trial.avoided)))):
+        options += f" --{flag}={shlex.quote(','.join(values))}" if values else ""
     return f"{setting}python scripts/crosscheck.py --op={op}{given} {options} --trials={trials}"
 
 
 def check(op: str, name: str, through: str, fn: Any, device: str, dtypes: Any) -> Tally:
     tally, candidate = Tally(op, name, through), Candidate(op, fn, name, device)
     trials = 100 if CANDIDATE.value and not COUNT.present else COUNT.value
-    for trial in run(candidate, dtypes, trials, SEED.value):
+    is_peer = through == "native" and not CANDIDATE.value
+    known, failures = peers.known_differences(op, name) if is_peer else {}, []
+    tally.known_differences = list(known.values())
+    for trial in run(candidate, dtypes, trials, SEED.value, [*SKIP.value, *known]):
         tally.cases += 1
-        known = (
-            None
-            if CANDIDATE.value or through == "xops"
-            else peers.known_difference(name, trial.case)
-        )
-        if trial.outcome.mismatch and known:
-            tally.known_differences.append(known)
-            continue
         tally.add(trial.outcome)
         if trial.outcome.mismatch:
             again = trials_to_repeat(trial.outcome.mismatch, candidate)
             tally.mismatches.append(command(op, name, device, trial, again))
-            tally.failure = tally.failure or str(explain(candidate, trial))
+            failures.append(trial)
+    tally.failure = str(explain(candidate, failures, dtypes)) if failures else None
     return tally
 
 
@@ -97,16 +96,15 @@ def show(console: Console, tallies: list[Tally]) -> None:
             "" if x is None else "inf" if x == _INFINITY else f"{x:.2g}"
             for x in (t.error, t.gradient_error, t.p_value)
         )
-        verdict = f"{len(t.known_differences)} known" if t.known_differences else "[green]ok"
-        verdict = f"[red]{len(t.mismatches)} wrong" if t.mismatches else verdict
+        verdict = f"[red]{len(t.mismatches)} wrong" if t.mismatches else "[green]ok"
         table.add_row(t.op, t.framework, t.through, str(t.cases), *figures, verdict)
     console.print(table)
-    for t in tallies:
-        for reason in dict.fromkeys(t.known_differences):
-            print(f"Known difference in {t.op}: {reason}.")
+    for op, reason in dict.fromkeys((t.op, why) for t in tallies for why in t.known_differences):
+        print(f"Known difference in {op}: {reason}.")
     for t in tallies:
         if t.failure:
-            print(f"{t.failure}\n\nMismatch through {t.through}: {t.mismatches[0]}\n")
+            commands = (f"Mismatch through {t.through}: {line}" for line in t.mismatches)
+            print(t.failure, "", *commands, "", sep="\n")
 
 
 def contestants(op: str, name: str) -> dict[str, Callable[..., Any]]:
@@ -121,6 +119,11 @@ def main() -> int:
     cli.check_output("json", JSON.value)
     if CANDIDATE.value is not None and chosen == "all":
         cli.fail("--candidate stands in for one op; name it, as in --op=expand.")
+    try:
+        for op in CASES if chosen == "all" else [chosen]:
+            read_skip(op, SKIP.value)
+    except ValueError as error:
+        cli.fail(f"--{error}")
     loaded = None if CANDIDATE.value is None else candidates.load(CANDIDATE.value, chosen)
     if dtypes and "float64" in dtypes:
         native.load("jax").config.update("jax_enable_x64", True)

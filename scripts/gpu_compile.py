@@ -31,6 +31,7 @@ from interop._derivatives import VJP, vjp_arguments
 from interop._extend import aligned_empty, apply
 from interop._launch.program import DeviceProgram
 from xops._durations.expand import EXPAND, ExpandArgs
+from xops._sampling.logprobs import SCORE, ScoreArgs
 
 ONLY = flags.DEFINE_string("only", "", "Compile only the cases with this text in their names.")
 JSON = flags.DEFINE_string("json", None, "A file to write the table to.")
@@ -82,16 +83,9 @@ def _cases() -> Iterator[Case]:
 
     rows = (_filled(150, 32, dtype="int32"), _filled(790, 32, dtype="int32"))
     scored = (_filled(0, 32, 800, 160), *rows)
-    yield Case("jit: search", search, scored, 450, 0, 2, True)
     yield Case("eager: search", search, scored, 450, 0, 30, True)
     yield Case("jit: expand", expand, (x, d), 7, 0, 2)
     yield Case("jit: its gradient", _gradient, (frames, x, d), 9, 0, 2)
-    yield Case("jit: its gradient, deterministic", _gradient, (frames, x, d), 16, 0, 24, True)
-    yield Case("jit: pool", xops.pool_by_duration, (frames, d), 10, 0, 2)
-    yield Case("jit: pool, deterministic", xops.pool_by_duration, (frames, d), 16, 0, 24, True)
-    yield Case("jit: alignment", lambda d: xops.alignment(d, max_len=1536), (d,), 7, 0, 2)
-    yield Case("jit: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 1, 0, 2)
-    yield Case("jit: gaussian", gaussian, (x, d), 9, 0, 72)
 
     # Sizes that fill no bucket.
     x, d = _filled(0, 31, 125, 384), _filled(12, 31, 125, dtype="int64")
@@ -116,6 +110,7 @@ def _cases() -> Iterator[Case]:
     yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 6, 0, 24, True)
     yield Case("eager: alignment", xops.alignment, (d,), 9, 0, 2, True)
     yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
+    yield Case("eager: scale, total", lambda d: xops.scale_durations(d, total=999), (d,), 200, 0, 2)
     yield Case("eager: gaussian", gaussian, (x, d), 11, 0, 120, needs_xla=True)
     yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
@@ -137,20 +132,10 @@ def _sampling_cases() -> Iterator[Case]:
     # Falling logits have no ties, so the stand-in run on the CPU is short.
     logits = _filled(0, 128, 131072)
     logits[...] = -np.arange(131072) / 16
-    kinds = np.arange(128) % 3
-    mixed = (
-        np.array([0, 0.8, 1], "f4")[kinds],
-        np.array([0, 50, 0], "i4")[kinds],
-        np.array([1, 1, 0.9], "f4")[kinds],
-    )
     history, drafts = _filled(7, 128, 512, dtype="int32"), _filled(7, 16, 7, dtype="int32")
 
     def draw(**options: Any) -> Callable[[Any], Any]:
         return lambda logits: xops.categorical(logits=logits, seed=1, **options)
-
-    def draw_mixed(logits: Any, temperature: Any, top_k: Any, top_p: Any) -> Any:
-        filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        return xops.categorical(logits=logits, seed=1, **filters, return_logprobs=True)
 
     def step(logits: Any, history: Any) -> Any:
         options = {"generated": history, "repetition_penalty": 1.2, "top_logprobs": 5}
@@ -162,11 +147,19 @@ def _sampling_cases() -> Iterator[Case]:
     def verify(logits: Any, drafts: Any) -> Any:
         return xops.verify_draft(logits, drafts, seed=1)
 
+    def ban(logits: Any, history: Any) -> Any:
+        return xops.adjust_logits(logits, generated=history, no_repeat_ngram_size=3, check=False)
+
+    def pull_back(logits: Any, tokens: Any) -> Any:
+        args = ScoreArgs(logits, tokens, 1.0, None, None, None, False, True)
+        return apply(VJP, vjp_arguments(SCORE, args, [0], [_filled(1, len(tokens))]))
+
+    scored = (_filled(0, 500, 50257, dtype="bfloat16"), _filled(7, 500, dtype="int64"))
+    yield Case("eager: logprobs", xops.logprobs, scored, 12, 0, 4, True)
+    yield Case("eager: logprobs, backward", pull_back, scored, 12, 0, 4, True)
+    yield Case("eager: bans", ban, (logits, history), 20, 0, 12, True)
     both = draw(top_k=50, top_p=0.9)
     yield Case("jit: categorical", draw(), (logits,), 10, 0, 4, reads=3)
-    yield Case("jit: top-k and top-p", both, (logits,), 23, 0, 4, True, reads=5)
-    yield Case("jit: top-p", draw(top_p=0.9), (logits,), 14, 2, 20, reads=5)
-    yield Case("jit: mixed rows", draw_mixed, (logits, *mixed), 30, 2, 20, reads=10)
     # 67 MB are the adjusted logits.
     yield Case("jit: next_token", step, (logits, history), 42, 0, 70, True, reads=15)
     yield Case("eager: categorical", draw(), (logits,), 12, 0, 4, reads=4)

@@ -58,7 +58,7 @@ def copy_bandwidth(device: str, nbytes: int) -> float:
     """GB/s of a copy on the device, counting the bytes read and those written."""
     x, copy = jnp.ones(nbytes // 4, jnp.float32, device=jax.devices(device)[0]), jax.jit(jnp.copy)
     case = Case("copy", lambda _: [Entry("copy", lambda: copy(x), "floor")], bool, 2 * nbytes)
-    return race.race(case, Settings(device, ["jax"]), 0.3)[0].gigabytes_per_second or 0
+    return race.race(case, Settings(device, ["jax"]), 0.3)[0][0].gigabytes_per_second or 0
 
 
 def main() -> int:

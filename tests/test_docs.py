@@ -15,6 +15,7 @@ from test_public_interface import signature
 import xops
 from xops import interop
 
+SAMPLER = "xops.transformers.Sampler(*, pad_token_id=None, **options)"
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -74,7 +75,7 @@ def public_calls(module, prefix):
 
 def test_the_reference_page_has_every_public_signature_and_no_other():
     listed = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/reference.md").read_text(), re.M)
-    assert sorted(listed) == sorted(public_calls(xops, "xops"))
+    assert sorted(listed) == sorted([*public_calls(xops, "xops"), SAMPLER])
 
 
 def test_the_files_in_the_build_notes_exist():

@@ -56,7 +56,7 @@ MODULES = {
     },
     "testing": {
         "crosscheck": "(op, candidate, *, framework='numpy', device='cpu', dtypes=None, "
-        "trials=100, seed=0)",
+        "trials=100, seed=0, skip=())",
     },
     "nn": {
         "LengthRegulator": "(max_len=None, *, axis=None, pad_value=0, return_lengths=False, "

@@ -3,7 +3,6 @@
 import inspect
 import math
 import sys
-import weakref
 from typing import Any, NamedTuple
 
 from transformers import LogitsProcessor, LogitsProcessorList
@@ -47,11 +46,10 @@ class Sampler(LogitsProcessor):
         self._pad_token_id = pad_token_id
         self._options = options | {"logprobs": None, "top_logprobs": 0}
         self._needs_history = any(options.get(name) is not None for name in PENALTIES + BANS)
-        self._texts: dict[int, _Text] = {}
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         # The ids alone cannot tell a text that goes on from one that is fed back as a new prompt.
-        # But each `generate` calls its processors from a list of its own.
+        # But each `generate` calls its processors from a list of its own, which can hold its text.
         caller = sys._getframe(1).f_locals.get("self")
         prompt = self._prompt(
             input_ids, caller if isinstance(caller, LogitsProcessorList) else self
@@ -62,11 +60,10 @@ class Sampler(LogitsProcessor):
         return scores.new_full(scores.shape, -math.inf).scatter_(1, token.clamp(min=0)[:, None], 0)
 
     def _prompt(self, ids: Tensor, owner: object) -> Tensor:
-        text = self._texts.get(id(owner))
-        if text is None:
-            weakref.finalize(owner, self._texts.pop, id(owner), None)
+        texts: dict[int, _Text] = vars(owner).setdefault("_xops_texts", {})
+        text = texts.get(id(self))
         prompt = text.prompt if text is not None and text.leads_to(ids) else self._unpadded(ids)
-        self._texts[id(owner)] = _Text(prompt, ids.clone())
+        texts[id(self)] = _Text(prompt, ids.clone())
         return prompt
 
     def _unpadded(self, ids: Tensor) -> Tensor:

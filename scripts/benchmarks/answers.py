@@ -3,13 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.report import Result
+from benchmarks.verdicts import Result, Row, Verdict, verdict
 
-Row = dict[str, Any]
+BUSY = (
+    "No verdict for these: the machine was too busy for their times to be trusted. Close other "
+    "programs and run it again, with --seconds=1 if this comes back:"
+)
+_RIVALS = ("peer", "candidate")
 
 
 class Duel(NamedTuple):
@@ -17,10 +21,11 @@ class Duel(NamedTuple):
 
     ours: Row
     rival: Row
+    verdict: Verdict
 
     @property
     def is_won(self) -> bool:
-        return bool(self.ours["median"] < self.rival["median"])
+        return self.verdict is Verdict.FASTER
 
     @property
     def lead(self) -> float:
@@ -28,13 +33,24 @@ class Duel(NamedTuple):
         return max(ratio, 1 / ratio)
 
 
-def _duels(result: Result, roles: Sequence[str] = ("peer", "candidate")) -> dict[str, Duel]:
+def _all_duels(result: Result, roles: Sequence[str]) -> dict[str, Duel]:
     timed, found = [row for row in result["rows"] if row["median"]], {}
     for ours in (row for row in timed if row["role"] == "xops"):
         rivals = [r for r in timed if r["framework"] == ours["framework"] and r["role"] in roles]
         if rivals:
-            found[ours["framework"]] = Duel(ours, min(rivals, key=lambda row: row["median"]))
+            rival = min(rivals, key=lambda row: row["median"])
+            found[ours["framework"]] = Duel(ours, rival, verdict(result, ours, rival))
     return found
+
+
+def _duels(result: Result, roles: Sequence[str] = _RIVALS) -> dict[str, Duel]:
+    """Those that have a verdict."""
+    return {k: d for k, d in _all_duels(result, roles).items() if d.verdict is not Verdict.NONE}
+
+
+def _undecided(result: Result) -> str:
+    duels = [*_all_duels(result, _RIVALS).items(), *_all_duels(result, ["candidate"]).items()]
+    return ", ".join(dict.fromkeys(name for name, d in duels if d.verdict is Verdict.NONE))
 
 
 def _times(ratio: float) -> str:
@@ -44,16 +60,22 @@ def _times(ratio: float) -> str:
 def _fastest(result: Result) -> str:
     by_winner = defaultdict(list)
     for name, duel in _duels(result).items():
-        by_winner["xops" if duel.is_won else duel.rival["name"]].append(
-            f"{name} {_times(duel.lead)}"
-        )
+        if duel.verdict is Verdict.LEVEL:
+            by_winner[f"xops and {duel.rival['name']} are level"].append(name)
+        else:
+            winner = "xops" if duel.is_won else duel.rival["name"]
+            by_winner[winner].append(f"{name} {_times(duel.lead)}")
     return "; ".join(f"{winner} in {', '.join(leads)}" for winner, leads in by_winner.items())
 
 
 def _candidate(result: Result) -> str:
+    def words(duel: Duel) -> str:
+        if duel.verdict is Verdict.LEVEL:
+            return "level"
+        return f"{_times(duel.lead)} {'slower' if duel.is_won else 'faster'}"
+
     return ", ".join(
-        f"{duel.rival['name']} is {_times(duel.lead)} {'slower' if duel.is_won else 'faster'} "
-        f"in {name}"
+        f"{duel.rival['name']} is {words(duel)} in {name}"
         for name, duel in _duels(result, ["candidate"]).items()
     )
 
@@ -67,7 +89,7 @@ def _repaid(result: Result) -> str:
     ours = [row for row in result["rows"] if row["role"] == "xops" and row["median"]]
     cost, calls = max(map(_compile_seconds, ours), default=0), {}
     for name, duel in _duels(result).items():
-        if duel.is_won and cost:
+        if duel.is_won and cost and duel.rival["median"] > duel.ours["median"]:
             owed = max(0.0, cost - _compile_seconds(duel.rival))
             saved = (duel.rival["median"] - duel.ours["median"]) / result["calls"]
             calls[name] = max(1, math.ceil(owed / saved))
@@ -109,6 +131,7 @@ def lines(results: Sequence[Result]) -> list[str]:
         "Where it wins, the compile is repaid after this many calls:": [
             (result["title"], _repaid(result)) for result in results
         ],
+        BUSY: [(result["title"], _undecided(result)) for result in results],
     }
     found = []
     for heading, answers in sections.items():

@@ -88,6 +88,8 @@ class Case:
     """It serves its series alone, so it gets less time and no table."""
     calls: int = 1
     """How many calls of the op one run makes."""
+    tokens: int = 0
+    """How many one run generates, if its rate is given in tokens and not in bytes."""
 
 
 def first(result: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from harness import native
 from scipy import special
@@ -17,16 +16,16 @@ VOCABULARY, HISTORY, PENALTY, DRAFTS = 128256, 512, 1.2, 4
 FILTERS: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
 
 
-def _inputs(settings: Settings, rows: int = 32) -> tuple[np.ndarray, np.ndarray]:
-    logits = settings.normal(settings.shape or (rows, VOCABULARY), 3)
+def _inputs(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    logits = settings.normal(settings.shape or (32, VOCABULARY), 3)
     history = np.random.default_rng(1).integers(0, logits.shape[1], (len(logits), HISTORY))
     # As in real text, the likeliest tokens have been seen before.
     history[:, 0] = logits.argmax(1)
     return logits, history
 
 
-def _adjustment(settings: Settings, rows: int = 32) -> Case:
-    logits, history = _inputs(settings, rows)
+def _adjustment(settings: Settings) -> Case:
+    logits, history = _inputs(settings)
 
     def entries(name: str) -> Iterator[Entry]:
         x, ids = (native.tensor(name, array, settings.device) for array in (logits, history))
@@ -40,14 +39,27 @@ def _adjustment(settings: Settings, rows: int = 32) -> Case:
     )
 
 
+def _bans(settings: Settings) -> Case:
+    logits, history = _inputs(settings)
+    history, stop = history % min(16, logits.shape[1] // 2 + 1), logits.shape[1] - 1
+    bans: dict[str, Any] = {"no_repeat_ngram_size": 3, "min_tokens": 999, "stop_tokens": [stop]}
+
+    def entries(name: str) -> Iterator[Entry]:
+        x, ids = (native.tensor(name, array, settings.device) for array in (logits, history))
+        yield ours(xops.adjust_logits, lambda op: op(x, generated=ids, **bans))
+        yield from (Entry(*peer) for peer in peers.bans(name, x, ids, *bans.values()).items())
+
+    expected = xops.reference.adjust_logits(logits, generated=history, **bans)
+    title = f"adjust_logits {label(logits.shape, logits.dtype)}, no repeated 3-gram, min_tokens"
+    return Case(title, entries, equals(expected), expected.nbytes, [Target("the fastest peer", 1)])
+
+
 def adjust_logits(settings: Settings) -> Iterator[Case]:
     yield _adjustment(settings)
-    if settings.shape is None:
-        # A batch that is no power of two is made in slices on the CPU.
-        yield _adjustment(settings, 100)
+    yield _bans(settings)
 
 
-def _step(settings: Settings) -> Case:
+def _step(settings: Settings, is_ragged: bool = False) -> Case:
     logits, history = _inputs(settings)
     filters = FILTERS | {"top_k": min(FILTERS["top_k"], logits.shape[1])}
     count = min(5, logits.shape[1])
@@ -55,6 +67,8 @@ def _step(settings: Settings) -> Case:
     def entries(name: str) -> Iterator[Entry]:
         x, ids = (native.tensor(name, array, settings.device) for array in (logits, history))
         options = {"generated": ids, "repetition_penalty": PENALTY, "top_logprobs": count}
+        if is_ragged:
+            options["top_logprobs"] = [count - row % (count + 1) for row in range(len(logits))]
         yield ours(xops.next_token, lambda op: first(op(x, **options, **filters, seed=1)))
         steps = peers.steps(name, x, ids, PENALTY, count, **filters)
         yield from (Entry(*peer) for peer in steps.items())
@@ -65,7 +79,8 @@ def _step(settings: Settings) -> Case:
         Target("Transformers' processors", 20, "torch", (peers.TRANSFORMERS,)),
         Target("the fastest peer", 1),
     ]
-    title = f"next_token {label(logits.shape, logits.dtype)}, penalty, top-k, top-p, 5 logprobs"
+    title = f"next_token {label(logits.shape, logits.dtype)}, penalty, top-k, top-p, "
+    title += "0 to 5 logprobs" if is_ragged else "5 logprobs"
     is_right = plausible(xops.reference.filter_logits(adjusted, **filters))
     return Case(title, entries, is_right, logits.nbytes, targets)
 
@@ -92,24 +107,6 @@ def _mixed_rows(settings: Settings) -> Case:
     return Case(title, entries, is_right, logits.nbytes, [Target("the fastest peer", 1)])
 
 
-def _between_buckets(settings: Settings, rows: int) -> Case:
-    logits = settings.normal((rows, VOCABULARY), 3)
-
-    def draw(x: Any) -> Any:
-        return xops.categorical(logits=x, seed=1)
-
-    def entries(name: str) -> Iterator[Entry]:
-        if name == "torch":
-            x = native.tensor(name, logits, settings.device)
-            yield ours(xops.categorical, lambda op: op(logits=x, seed=1))
-        if name == "jax":
-            exact, y = jax.jit(draw), native.tensor(name, logits, settings.device)
-            yield Entry("a program of this size", lambda: exact(y), "context")
-
-    target = Target("a program of this size", round(1 / 1.3, 2), role="context")
-    return Case(f"categorical {logits.shape}", entries, plausible(logits), logits.nbytes, [target])
-
-
 def _changing_batch(settings: Settings) -> Case:
     logits = settings.normal((256, 32000), 3)
 
@@ -127,33 +124,38 @@ def _changing_batch(settings: Settings) -> Case:
 
 def next_token(settings: Settings) -> Iterator[Case]:
     yield _step(settings)
+    yield _step(settings, is_ragged=True)
     yield _mixed_rows(settings)
 
 
 def batches(settings: Settings) -> Iterator[Case]:
     yield _changing_batch(settings)
-    yield from (_between_buckets(settings, rows) for rows in (33, 65, 129))
+
+
+def _verification(settings: Settings, is_penalised: bool) -> Case:
+    requests, classes = settings.shape or (8, VOCABULARY)
+    logits = settings.normal((requests, DRAFTS + 1, classes), 3)
+    rng = np.random.default_rng(1)
+    noise = rng.standard_normal((requests, DRAFTS, classes), np.float32)
+    probs = special.softmax(logits[:, :-1].astype("f4") + noise, -1)
+    drafts = xops.reference.categorical(probs=probs, seed=2)
+    arrays = (logits, drafts, probs, rng.integers(0, classes, (requests, HISTORY)))
+
+    def entries(name: str) -> Iterator[Entry]:
+        x, ids, q, history = (native.tensor(name, a, settings.device) for a in arrays)
+        request = {"generated": history, "repetition_penalty": PENALTY} if is_penalised else {}
+        yield ours(xops.verify_draft, lambda op: op(x, ids, draft_probs=q, seed=1, **request)[0])
+        yield from (Entry(*peer) for peer in peers.verifiers(name, x, ids, q, **request).items())
+
+    def is_right(tokens: np.ndarray) -> bool:
+        are_drafts = (tokens[:, :-1] == drafts)[tokens[:, 1:] >= 0].all()
+        return bool(are_drafts) and plausible(logits[:, 0])(tokens[:, 0])
+
+    title = f"verify_draft {label(logits.shape, logits.dtype)}{', penalty' * is_penalised}"
+    nbytes = logits.nbytes + probs.nbytes
+    return Case(title, entries, is_right, nbytes, [Target("the fastest peer", 1)])
 
 
 def verify_draft(settings: Settings) -> Iterator[Case]:
-    requests, classes = settings.shape or (8, VOCABULARY)
-    logits = settings.normal((requests, DRAFTS + 1, classes), 3)
-    noise = np.random.default_rng(1).standard_normal((requests, DRAFTS, classes), np.float32)
-    probs = special.softmax(logits[:, :-1].astype("f4") + noise, -1)
-    drafts = xops.reference.categorical(probs=probs, seed=2)
-
-    def entries(name: str) -> Iterator[Entry]:
-        x, ids, q = (native.tensor(name, a, settings.device) for a in (logits, drafts, probs))
-        yield ours(xops.verify_draft, lambda op: op(x, ids, draft_probs=q, seed=1)[0])
-        yield from (Entry(*peer) for peer in peers.verifiers(name, x, ids, q).items())
-
-    def is_right(tokens: np.ndarray) -> bool:
-        accepted = tokens[:, 1:] >= 0
-        return bool((tokens[:, :-1] == drafts)[accepted].all()) and plausible(logits[:, 0])(
-            tokens[:, 0]
-        )
-
-    title = f"verify_draft {label(logits.shape, logits.dtype)}"
-    yield Case(
-        title, entries, is_right, logits.nbytes + probs.nbytes, [Target("the fastest peer", 1)]
-    )
+    yield _verification(settings, is_penalised=False)
+    yield _verification(settings, is_penalised=True)

@@ -11,8 +11,8 @@ TUNED, TRANSFORMERS = "gather, scatter, topk", "Transformers' processors"
 
 
 def _penalised(x: Any, ids: Any, penalty: float, scratch: Any) -> Any:
-    seen = x.gather(1, ids).float()
-    return scratch.copy_(x).scatter_(1, ids, (seen / penalty).where(seen > 0, seen * penalty))
+    seen = x.gather(-1, ids).float()
+    return scratch.copy_(x).scatter_(-1, ids, (seen / penalty).where(seen > 0, seen * penalty))
 
 
 def _processors() -> Any:
@@ -35,6 +35,24 @@ def penalties(name: str, x: Any, ids: Any, penalty: float) -> Samplers:
     if generation := _processors():
         process = generation.RepetitionPenaltyLogitsProcessor(penalty)
         found[TRANSFORMERS] = lambda: process(ids, x.float())
+    return found
+
+
+def bans(name: str, x: Any, ids: Any, size: int, fewest: int, stops: list[int]) -> Samplers:
+    if name != "torch":
+        return {}
+
+    def by_windows() -> Any:
+        ngrams, scores = ids.unfold(1, size, 1), x.to(native.load(name).float32, copy=True)
+        repeats = (ngrams[..., :-1] == ids[:, None, 1 - size :]).all(2)
+        scores[:, stops] = -float("inf")
+        return scores.scatter_(1, ngrams[..., -1].where(repeats, stops[0]), -float("inf"))
+
+    found: Samplers = {"unfold, compare, scatter": by_windows}
+    if generation := _processors():
+        first = generation.NoRepeatNGramLogitsProcessor(size)
+        second = generation.MinNewTokensLengthLogitsProcessor(0, fewest, stops, x.device)
+        found[TRANSFORMERS] = lambda: second(ids, first(ids, x.float()))
     return found
 
 
@@ -103,7 +121,9 @@ def mixed(name: str, x: Any, temperature: Any, top_k: Any, top_p: Any) -> Sample
     return found
 
 
-def verifiers(name: str, x: Any, ids: Any, q: Any) -> Samplers:
+def verifiers(
+    name: str, x: Any, ids: Any, q: Any, generated: Any = None, repetition_penalty: float = 1
+) -> Samplers:
     if name != "torch":
         return {}
     torch = native.load(name)
@@ -111,8 +131,15 @@ def verifiers(name: str, x: Any, ids: Any, q: Any) -> Samplers:
     rows, places = (torch.arange(size, device=x.device) for size in x.shape[:2])
     padded = torch.nn.functional.pad(ids, (0, 1))
 
+    def adjusted() -> Any:
+        if generated is None:
+            return x
+        earlier = ids[:, None].where(places[:-1] < places[:, None], generated[:, None, :1])
+        history = torch.cat([generated[:, None].expand(-1, len(places), -1), earlier], 2)
+        return _penalised(x, history, repetition_penalty, scratch)
+
     def by_hand() -> Any:
-        p = torch.softmax(x, 2, torch.float32, out=scratch)
+        p = torch.softmax(adjusted(), 2, torch.float32, out=scratch)
         ratios = (p[:, :-1].gather(2, ids[..., None]) / q.gather(2, ids[..., None]))[..., 0]
         last = (torch.rand_like(ratios) < ratios).cumprod(1).sum(1)
         drafted = q[rows, last.clamp(max=ids.shape[1] - 1)].mul_((last < ids.shape[1])[:, None])
@@ -122,5 +149,5 @@ def verifiers(name: str, x: Any, ids: Any, q: Any) -> Samplers:
     found: Samplers = {"softmax, ratios, cumsum": by_hand}
     if sampling := flashinfer_for(x):
         verify = sampling.chain_speculative_sampling
-        found["FlashInfer"] = lambda: verify(q, ids.int(), x.softmax(2, torch.float32))[0]
+        found["FlashInfer"] = lambda: verify(q, ids.int(), adjusted().softmax(2, torch.float32))[0]
     return found

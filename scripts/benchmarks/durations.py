@@ -1,5 +1,6 @@
 """Cases of the other duration ops."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -45,7 +46,17 @@ def _case(
 
 def scale_durations(settings: Settings) -> Iterator[Case]:
     forms: dict[str, Form] = {"multiply + round": lambda x, d: (d * 1.3).round_().long()}
-    return _case(settings, "scale_durations", lambda op, x, d: op(d, 1.3), {"torch": forms}, 0)
+    yield from _case(settings, "scale_durations", lambda op, x, d: op(d, 1.3), {"torch": forms}, 0)
+
+    def fit(x: Any, d: Any) -> Any:
+        ends = d.cumsum(1).double()
+        return (ends * 2000 / ends[:, -1:]).round_().long().diff(prepend=d[:, :1] * 0)
+
+    forms = {"cumsum + round + diff": fit}
+    for case in _case(
+        settings, "scale_durations", lambda op, x, d: op(d, 1.0, total=2000), {"torch": forms}, 0
+    ):
+        yield dataclasses.replace(case, title=f"{case.title}, to a total")
 
 
 def alignment(settings: Settings) -> Iterator[Case]:

@@ -10,6 +10,7 @@ from typing import Any
 from harness import cli, machine, native
 
 from benchmarks.cases import Case, Entry, Settings, Target
+from benchmarks.verdicts import Result, Verdict, verdict
 from interop import _device
 
 # A turn warms up for this long, and is then timed for as long. In a shorter one, the last
@@ -37,6 +38,8 @@ class Row:
     peak_bytes: int | None = None
     run_by: str | None = None
     """What ran xops's programs on a GPU: its "launcher", "XLA", or both."""
+    times: list[float | None] = dataclasses.field(default_factory=list)
+    """One for each turn, or None where it sat one out."""
 
 
 @dataclasses.dataclass
@@ -45,7 +48,6 @@ class _Runner:
     run: Callable[[], Any]
     wait: Callable[[Any], object]
     waits: bool
-    times: list[float] = dataclasses.field(default_factory=list)
 
     def time(self, calls: int) -> float:
         run, wait = self.run, self.wait
@@ -90,16 +92,19 @@ def _take_turns(runners: list[_Runner], seconds: float) -> None:
     for turn in range(rounds):
         for runner in runners:
             # A slow contestant takes three turns, spread over the race, and needs no warming.
-            slow = bool(runner.times) and runner.times[0] > _SLOW
+            times = runner.row.times
+            slow = bool(times) and (times[0] or 0) > _SLOW
             if slow and turn not in (rounds // 2, rounds - 1):
+                times.append(None)
                 continue
             calls, start = 0, time.perf_counter()
             while not slow and time.perf_counter() - start < _TURN_SECONDS:
                 once, calls = runner.time(1), calls + 1
-            runner.times.append(once if calls and once > _SLOW else runner.time(max(calls, 1)))
+            times.append(once if calls and once > _SLOW else runner.time(max(calls, 1)))
 
 
-def race(case: Case, settings: Settings, seconds: float) -> list[Row]:
+def race(case: Case, settings: Settings, seconds: float) -> tuple[list[Row], float]:
+    """The rows, and the share of the machine that other programs took meanwhile."""
     rows, runners = [], []
     # The lead goes first, so that its first call is the one that compiles.
     for framework in sorted(settings.frameworks, key=lambda name: name != LEAD):
@@ -112,10 +117,10 @@ def race(case: Case, settings: Settings, seconds: float) -> list[Row]:
             rows.append(runner.row)
             runners += [] if runner.row.note else [runner]
     gc.collect()
-    _take_turns(runners, seconds)
+    load = machine.load_during(lambda: _take_turns(runners, seconds))
     for runner in runners:
         row = runner.row
-        low, row.median, high = statistics.quantiles(runner.times, method="inclusive")
+        low, row.median, high = statistics.quantiles(filter(None, row.times), method="inclusive")
         row.spread = (high - low) / row.median
         row.gigabytes_per_second = case.nbytes / row.median / 1e9 or None
         if case.measures_memory and settings.device == "cpu":
@@ -125,7 +130,7 @@ def race(case: Case, settings: Settings, seconds: float) -> list[Row]:
         ours = _xops_row(rows, row.framework)
         if row.median and ours and ours.median:
             row.ratio = row.median / ours.median
-    return rows
+    return rows, load
 
 
 def _xops_row(rows: list[Row], framework: str) -> Row | None:
@@ -144,8 +149,8 @@ def _rival(rows: list[Row], target: Target) -> Row | None:
     return min(matching, key=lambda row: row.median or 0, default=None)
 
 
-def judge(case: Case, rows: list[Row]) -> list[dict[str, Any]]:
-    """Each target beside what was measured."""
+def judge(case: Case, rows: list[Row], result: Result) -> list[dict[str, Any]]:
+    """Each target beside what was measured. It is neither met nor missed without a verdict."""
     ours, verdicts = _xops_row(rows, LEAD), []
     if ours is None or ours.median is None:
         return []
@@ -153,13 +158,14 @@ def judge(case: Case, rows: list[Row]) -> list[dict[str, Any]]:
         rival = _rival(rows, target)
         if rival and rival.median:
             measured = rival.median / ours.median
+            is_known = verdict(result, vars(ours), vars(rival)) is not Verdict.NONE
             verdicts.append(
                 {
                     "text": target.text,
                     "against": f"{rival.framework}: {rival.name}",
                     "target": target.factor,
                     "measured": measured,
-                    "met": measured >= target.factor,
+                    "met": measured >= target.factor if is_known else None,
                 }
             )
     if case.most_compiles is not None and ours.compiles is not None:

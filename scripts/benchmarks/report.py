@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-Result = dict[str, Any]
+from benchmarks.verdicts import Result, Row, Verdict, verdict, xops_row
 
 
 def _time(seconds: float | None) -> str:
@@ -21,6 +21,11 @@ def _time(seconds: float | None) -> str:
 
 def _number(value: float | None, suffix: str = "") -> str:
     return "" if value is None else f"{value:,.{0 if value >= 100 else 2}f}{suffix}"
+
+
+def _is_in_doubt(result: Result, row: Row) -> bool:
+    ours = xops_row(result, row["framework"])
+    return ours is not None and ours is not row and verdict(result, ours, row) is Verdict.NONE
 
 
 def print_machine(console: Console, machine: dict[str, Any]) -> None:
@@ -36,7 +41,9 @@ def print_case(console: Console, result: Result, device: str) -> None:
         padding=(0, 1, 0, 0),
     )
     memory = any(row["peak_bytes"] is not None for row in result["rows"])
-    for column in ("median", "spread", "÷ xops", "GB/s", "first call", *["peak MB"] * memory):
+    tokens = result.get("tokens")
+    rate = "tokens/s" if tokens else "GB/s"
+    for column in ("median", "spread", "÷ xops", rate, "first call", *["peak MB"] * memory):
         table.add_column(column, justify="right", no_wrap=True)
     for row in result["rows"]:
         if row["note"]:
@@ -47,8 +54,8 @@ def print_case(console: Console, result: Result, device: str) -> None:
             row["name"] + (f" (by {row['run_by']})" if row.get("run_by") else ""),
             _time(row["median"]),
             f"{row['spread']:.0%}",
-            _number(row["ratio"]),
-            _number(row["gigabytes_per_second"]),
+            "?" if _is_in_doubt(result, row) else _number(row["ratio"]),
+            _number(tokens / row["median"] if tokens else row["gigabytes_per_second"]),
             _time(row["first_call"]),
             *([_number(row["peak_bytes"] / 1e6)] if memory else []),
             style="bold" if row["role"] == "xops" else None,
@@ -60,30 +67,31 @@ def print_targets(console: Console, results: Sequence[Result]) -> None:
     title = "Targets: the speed of xops on torch tensors over the rival's"
     table = Table("case", "rival", "target", "measured", "", title=title, box=box.SIMPLE_HEAD)
     for result in results:
-        for verdict in result["targets"]:
-            timed = verdict["against"] is not None
+        for target in result["targets"]:
+            timed = target["against"] is not None
             table.add_row(
                 result["title"],
-                verdict["text"] + (f" ({verdict['against']})" if timed else ""),
-                f"{verdict['target']:.2g}",
-                _number(verdict["measured"]) if timed else str(verdict["measured"]),
-                "[green]met" if verdict["met"] else "[red]missed",
+                target["text"] + (f" ({target['against']})" if timed else ""),
+                f"{target['target']:.2g}",
+                _number(target["measured"]) if timed else str(target["measured"]),
+                {True: "[green]met", False: "[red]missed", None: "too busy to tell"}[target["met"]],
             )
     if table.row_count:
         console.print(table)
 
 
 def plot(results: Sequence[Result], machine: dict[str, Any], path: str | Path) -> None:
-    """For each case, xops in the first framework against the fastest peer in any."""
+    """For each case with a verdict, xops in the first framework against the fastest peer in any."""
     from matplotlib.figure import Figure
 
     bars = {}
     for result in results:
         timed = [row for row in result["rows"] if row["median"]]
-        ours = [row["median"] for row in timed if row["role"] == "xops"]
-        peers = [row["median"] for row in timed if row["role"] == "peer"]
-        if ours and peers:
-            bars[result["title"]] = min(peers) / ours[0]
+        ours = next((row for row in timed if row["role"] == "xops"), None)
+        peers = [row for row in timed if row["role"] == "peer"]
+        best = min(peers, key=lambda row: row["median"], default=None)
+        if ours and best and verdict(result, ours, best) is not Verdict.NONE:
+            bars[result["title"]] = best["median"] / ours["median"]
     figure = Figure(figsize=(9, 1.4 + 0.26 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7ab0" if ratio >= 1 else "#c8602a" for ratio in bars.values()]

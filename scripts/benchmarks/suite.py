@@ -13,9 +13,11 @@ from benchmarks import (
     durations,
     expand,
     exported,
+    generate,
     history,
     race,
     report,
+    rescoring,
     sampling,
     search,
     server,
@@ -50,6 +52,8 @@ FAMILIES = {
     "next_token": Family(decoding.next_token, "BxV"),
     "server": Family(server.cases, "BxV"),
     "verify_draft": Family(decoding.verify_draft, "BxV"),
+    "logprobs": Family(rescoring.cases, "BxV"),
+    "generate": Family(generate.cases, "BxT"),
     "strided_slice": Family(slicing.strided_slice, None),
     "select": Family(slicing.select, None),
     "interop": Family(crossing.cases, None),
@@ -77,7 +81,7 @@ def run(
                 progress.update(
                     task, description=case.title, completed=done + i / (i + 2), refresh=True
                 )
-                rows = race.race(case, settings, seconds / 3 if case.is_brief else seconds)
+                rows, load = race.race(case, settings, seconds / 3 if case.is_brief else seconds)
                 results.append(
                     {
                         "op": op,
@@ -85,10 +89,12 @@ def run(
                         "series": case.series,
                         "nbytes": case.nbytes,
                         "calls": case.calls,
+                        "tokens": case.tokens,
                         "rows": [dataclasses.asdict(row) for row in rows],
-                        "targets": race.judge(case, rows),
+                        "load": load,
                     }
                 )
+                results[-1]["targets"] = race.judge(case, rows, results[-1])
                 if not case.is_brief:
                     report.print_case(console, results[-1], settings.device)
     return results

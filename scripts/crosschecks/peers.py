@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from harness import native
 
-from xops.testing._case import Case
-
 
 def _array_module(name: str) -> Any:
     return jnp if name == "jax" else native.load(name)
@@ -41,7 +39,8 @@ def _expand(name: str, x: Any, durations: Any, max_len: int | None = None) -> An
     return m.reshape(repeat(padded, _beside(name, counts, x), 0), [len(d), length, x.shape[2]])
 
 
-def _scale_durations(name: str, durations: Any, scale: float) -> Any:
+def _scale_durations(name: str, durations: Any, scale: Any) -> Any:
+    scale = scale[:, None] if len(getattr(scale, "shape", ())) == 1 else scale
     rounded = _array_module(name).round(_cast(name, durations, "float32") * scale)
     return _cast(name, rounded, "int32" if name == "jax" else "int64")
 
@@ -96,7 +95,10 @@ def _select(name: str, x: Any, dim: int, index: int) -> Any:
 def _categorical(name: str, logits: Any, num_samples: int, seed: int) -> Any:
     m, x = native.load(name), _cast(name, logits, "float32")
     if name == "numpy":
-        rng, weights = np.random.default_rng(seed), np.exp(x, dtype=np.float64)
+        rng, weights = (
+            np.random.default_rng(seed),
+            np.exp(x - x.max(1, keepdims=True), dtype=np.float64),
+        )
         return np.stack([rng.choice(len(row), num_samples, p=row / row.sum()) for row in weights])
     if name == "jax":
         return jax.random.categorical(jax.random.key(seed), x[:, None], shape=(len(x), num_samples))
@@ -119,7 +121,8 @@ PEERS: dict[str, Callable[..., Any]] = {
 
 def peer(op: str, name: str) -> Callable[..., Any] | None:
     """The framework's own form as a candidate, if it has one."""
-    if op not in PEERS or (op == "as_strided" and name in ("jax", "tensorflow")):
+    # Paddle's as_strided counts the offset in bytes, and its gradient does not add up overlaps.
+    if op not in PEERS or (op == "as_strided" and name not in ("numpy", "torch")):
         return None
     return functools.partial(PEERS[op], name)
 
@@ -147,10 +150,15 @@ def own(module: Any, op: str) -> Callable[..., Any]:
     return categorical if op == "categorical" else getattr(module, op)
 
 
-def known_difference(name: str, case: Case) -> str | None:
-    """Why this framework's own form is not expected to agree on this case."""
-    if name == "torch" and min(case.values.get("strides", [0])) < 0:
-        return "torch has no negative strides"
-    if (case.op, name) == ("as_strided", "paddle"):
-        return "Paddle counts the offset in bytes, and its gradient does not add up overlaps"
-    return None
+def known_differences(op: str, name: str) -> dict[str, str]:
+    """The kinds of case on which this framework's own form is not expected to agree, and why."""
+    found = {}
+    if op == "categorical":
+        found["per-row"] = "no framework takes a seed for each row"
+    if name == "torch" and op in ("strided_slice", "as_strided"):
+        found["negative-strides"] = "torch has no negative strides"
+    if (op, name) == ("as_strided", "torch"):
+        found["strided"] = "torch counts the elements of a view's storage"
+    if (op, name) == ("strided_slice", "paddle"):
+        found["open-bounds"] = "Paddle takes no None as a bound"
+    return found

@@ -1,9 +1,10 @@
-"""Serves requests that join and leave a batch, each with its own options.
+"""Serves requests that join and leave a batch, each with its own options, and then speculates.
 
 It downloads distilbert/distilgpt2, and needs torch and transformers.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -55,7 +56,6 @@ def sample(logits: torch.Tensor, batch: list[Request]) -> list[int]:
         logits,
         prompt=[r.prompt for r in batch],
         generated=[r.tokens for r in batch],
-        step=[len(r.tokens) for r in batch],
         logprobs=None,
         **options,
     ).token.tolist()
@@ -92,3 +92,31 @@ usual = model.generate(
 )
 assert usual[0].tolist() == greedy.prompt + greedy.tokens
 print("Greedy decoding with a repetition penalty is the same as generate's.")
+
+
+# Speculative decoding. The drafter guesses that the text goes on as it did after the same token.
+def guess(text: list[int], count: int) -> list[int]:
+    earlier = [i for i, token in enumerate(text[:-1]) if token == text[-1]]
+    return text[earlier[-1] + 1 :][:count] if earlier else []
+
+
+def verify(op: Any, logits: torch.Tensor, drafts: list[int], generated: list[int]) -> Any:
+    history = {"prompt": prompt, "generated": generated, "stop_tokens": tokenizer.eos_token_id}
+    return op(logits, drafts, **history, repetition_penalty=1.05, temperature=0, seed=0)
+
+
+prompt, most_drafts, length = tokenizer("one, two, three, one, two, three, one").input_ids, 2, 16
+largest = torch.zeros(most_drafts + 1, model.config.vocab_size), [0] * most_drafts, [0] * length
+verify(functools.partial(xops.warm_up, xops.verify_draft), *largest)
+
+text: list[int] = []
+passes = 0
+while len(text) < length and tokenizer.eos_token_id not in text:
+    drafts = guess(prompt + text, most_drafts)
+    logits = model(torch.tensor([prompt + text + drafts])).logits[0, -len(drafts) - 1 :]
+    tokens, count = verify(xops.verify_draft, logits, drafts, text)
+    text, passes = text + tokens[:count].tolist(), passes + 1
+
+usual = model.generate(torch.tensor([prompt]), repetition_penalty=1.05, max_new_tokens=len(text))
+assert usual[0].tolist() == prompt + text
+print(f"Speculation gave generate's {len(text)} tokens in {passes} passes of the model.")

@@ -13,7 +13,7 @@ import numpy as np
 
 from harness import cli, native
 from xops.testing import _crosscheck
-from xops.testing._candidate import Candidate, read_signature
+from xops.testing._candidate import Candidate, instance_of, read_signature
 
 HELP = "Your own function: FILE.py:FUNCTION or module:function."
 # Enough for one of them to be tame.
@@ -58,6 +58,7 @@ def load(text: str, op: str) -> Loaded:
     except AttributeError:
         cli.fail(f"--candidate: {source} has no {name}.{cli.hint(name, vars(module))}")
     try:
+        fn = instance_of(fn)
         read_signature(op, fn)
     except TypeError as error:
         cli.fail(f"--candidate={text} does not fit {op}: {error}")
@@ -73,7 +74,7 @@ def takes(loaded: Loaded, framework: str, device: str) -> bool:
     for seed in range(_PROBES):
         try:
             with np.errstate(all="ignore"):
-                case, _ = _crosscheck.case_for(candidate, [np.dtype("f4")], seed)
+                case, _ = next(_crosscheck.cases_for(candidate, [np.dtype("f4")], seed))
                 result = candidate(case.arguments())
             return native.name_of(result[0] if isinstance(result, tuple) else result) == framework
         except Exception:

@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,21 @@ def describe(device: str, frameworks: Sequence[str]) -> dict[str, Any]:
         "python": platform.python_version(),
         "versions": {"xops": xops.__version__, **{name: native.version(name) for name in names}},
     }
+
+
+def load_during(fn: Callable[[], object]) -> float:
+    """The share of the cores' time that other programs, or a virtual machine's host, took."""
+
+    def others() -> float:
+        spent = psutil.cpu_times()
+        busy = sum(getattr(spent, name, 0) for name in ("user", "nice", "system", "steal"))
+        return busy - time.process_time()
+
+    before, start = others(), time.perf_counter()
+    fn()
+    # The system counts in hundredths of a second, which would show as load in a very short race.
+    seconds = max(time.perf_counter() - start, 0.2) * (os.cpu_count() or 1)
+    return max(0.0, (others() - before) / seconds)
 
 
 def resident() -> int:

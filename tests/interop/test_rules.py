@@ -33,6 +33,7 @@ OPS = {
     "adjust_logits": lambda m, x: m.adjust_logits(x, generated=IDS[: len(x)], presence_penalty=1),
     "next_token": lambda m, x: m.next_token(x, seed=0, temperature=0)[:3],
     "verify_draft": lambda m, x: m.verify_draft(x, D[: len(x), 1:], seed=0, temperature=0),
+    "logprobs": lambda m, x: m.logprobs(x, D[: len(x)], temperature=30.0, return_entropy=True),
 }
 # At this small size, the ops whose data the host pads to a bucket.
 COPIED = {

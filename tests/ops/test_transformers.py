@@ -40,7 +40,6 @@ def test_greedy_equals_transformers_on_padded_batches_again_and_again(generate):
     assert generate(PROMPTS[:1], sampler, prompt_lookup_num_tokens=3) == generate(
         PROMPTS[:1], **BANS
     )
-    assert not sampler._texts
 
 
 def test_a_text_that_is_fed_back_is_a_new_prompt(generate):

@@ -50,7 +50,7 @@ def test_importing_is_enough_to_load_them(imports):
 
 
 def test_every_op_has_a_released_program():
-    assert set(PROGRAMS) == set(xops.reference.__all__)
+    assert set(PROGRAMS) == set(xops.reference.__all__) - {"logprobs"}  # It came later.
 
 
 def test_the_released_benchmark_run_still_prints_and_plots(tmp_path):

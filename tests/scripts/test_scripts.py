@@ -47,6 +47,8 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
         ("expand", (2, 5, 8)),
         ("monotonic_durations", (2, 9, 4)),
         *((op, (8, 256)) for op in ("categorical", "adjust_logits", "next_token", "verify_draft")),
+        ("logprobs", (8, 256)),
+        pytest.param("generate", (2, 2), marks=pytest.mark.needs("transformers")),
         ("server", (1, 64)),
         ("matmul", (8, 8)),
     ],
@@ -76,10 +78,10 @@ def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
         return [Entry("right", lambda: np.ones(2)), Entry("wrong", lambda: np.zeros(2))]
 
     case = Case("case", entries, equals(np.ones(2)))
-    right, wrong = race.race(case, Settings("cpu", ["numpy"]), 0)
+    (right, wrong), _ = race.race(case, Settings("cpu", ["numpy"]), 0)
     assert right.median > 0
     assert (wrong.note, wrong.median) == ("wrong answer", None)
-    (absent,) = race.race(case, Settings("gpu", ["numpy"]), 0)
+    (absent,), _ = race.race(case, Settings("gpu", ["numpy"]), 0)
     assert (absent.note, absent.median) == ("cannot reach the GPU", None)
 
 
@@ -111,7 +113,7 @@ def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting):
         ("XOPS_PATH=device" in printed) == (stored["machine"]["path"] == "device") == bool(setting)
     )
     rows = stored["rows"]
-    assert sum(row["through"] == "xops" for row in rows) == 14 * len(frameworks)
+    assert sum(row["through"] == "xops" for row in rows) == 15 * len(frameworks)
 
 
 @script
@@ -157,7 +159,9 @@ def test_the_short_soak():
         pytest.param("fastspeech2", "identical", marks=pytest.mark.needs("torch", "transformers")),
         pytest.param("duration_model", "same gradients", marks=pytest.mark.needs("paddle")),
         pytest.param(
-            "decode", "same as generate", marks=pytest.mark.needs("torch", "transformers")
+            "decode",
+            "Speculation gave generate's",
+            marks=pytest.mark.needs("torch", "transformers"),
         ),
         pytest.param("mix_up", "in 2.0% of draws", marks=pytest.mark.needs("torch", "tensorflow")),
     ],

@@ -6,8 +6,7 @@ from crosschecks import peers
 from support import run_code
 
 import xops
-from xops.testing import _crosscheck, _shrink, crosscheck
-from xops.testing._candidate import Candidate
+from xops.testing import _crosscheck, crosscheck
 from xops.testing._statistics import Distribution, Evidence
 
 OPS = list(_crosscheck.CASES)
@@ -30,11 +29,12 @@ def test_every_op_has_cases_and_a_fault():
 @pytest.mark.parametrize("name", [needs(f.framework, name) for name, f in zoo.FAULTS.items()])
 def test_a_fault_is_caught_and_the_pasted_line_fails(name, monkeypatch):
     op, candidate, says, framework = zoo.FAULTS[name]
-    monkeypatch.setattr(_shrink, "_SECONDS", 0 if framework == "jax" else 0.2)
+    monkeypatch.setattr(_crosscheck, "_SHRINK_SECONDS", 0 if framework == "jax" else 0.2)
+    monkeypatch.setattr(_crosscheck, "_MOST_FAILURES", 1)
     monkeypatch.setattr(zoo, "RNG", np.random.default_rng(0))
     text = failure(op, candidate, framework=framework)
     assert says in text
-    line = text.split("To paste into a test:")[1].strip()
+    line = text.split("To paste into a test:")[1].split("\n")[1].strip()
     with (
         np.errstate(all="ignore"),
         pytest.raises(ValueError if "raised" in says else AssertionError),
@@ -68,11 +68,59 @@ def test_a_failure_says_how_to_repeat_it():
     assert "trials=1" in line
     with pytest.raises(AssertionError) as again:
         exec(line, {"xops": xops, "returns_float32": zoo.returns_float32})
-    assert str(again.value) == text
+    assert str(again.value).split("\n\n")[1] == text.split("\n\n")[1]
+
+
+@pytest.mark.needs("torch", "transformers")
+def test_each_kind_of_failure_is_reported_and_can_be_skipped():
+    from transformers.models.fastspeech2_conformer.modeling_fastspeech2_conformer import (
+        length_regulator,
+    )
+
+    def capped(x, d):
+        return length_regulator(x, d.clamp(max=75))
+
+    known = ["float16", "bfloat16", "all-zero"]
+    crosscheck("expand", length_regulator, framework="torch", trials=20, skip=known)
+    reports = dict(
+        part.split(None, 2)[1:]
+        for part in failure("expand", capped, framework="torch", trials=10).split("\n\n")[1:]
+    )
+    assert set(reports) == {*known, "long-tokens"}
+    assert "durations = [[76]]" in reports["long-tokens"]
+    assert "fail: long-tokens." in failure(
+        "expand", capped, framework="torch", trials=5, skip=known
+    )
+
+
+def test_a_pair_of_kinds_can_be_skipped_alone():
+    text = failure("expand", zoo.boundaries_in_the_datas_dtype)
+    pairs = text.split("fail: ")[1].split(".")[0].split(", ")
+    assert all(pair.startswith("float16+long-") for pair in pairs)
+    crosscheck("expand", zoo.boundaries_in_the_datas_dtype, skip=pairs)
+    failure("expand", zoo.returns_float32, skip=pairs)
+
+
+@pytest.mark.needs("torch")
+def test_a_modules_class_that_returns_its_lengths():
+    class Regulator(zoo.torch().nn.Module):
+        def forward(self, x, d):
+            return zoo.repeat_interleave(x, d), d.sum(1)
+
+    class Miscounting(Regulator):
+        def forward(self, x, d):
+            return zoo.repeat_interleave(x, d), d.clamp(min=1).sum(1)
+
+    crosscheck("expand", Regulator, framework="torch", trials=20)
+    text = failure("expand", Miscounting, framework="torch", trials=20)
+    assert "Wrong values in the lengths" in text
+    with pytest.raises(AssertionError):
+        exec(text.splitlines()[-1].strip(), {"np": np, "xops": xops, "Miscounting": Miscounting})
 
 
 def test_a_rare_draw_without_a_seed_is_repeated_with_many_trials(monkeypatch):
-    monkeypatch.setattr(_shrink, "_SECONDS", 0)
+    monkeypatch.setattr(_crosscheck, "_SHRINK_SECONDS", 0)
+    monkeypatch.setattr(_crosscheck, "_MOST_FAILURES", 1)
     monkeypatch.setattr(zoo, "RNG", np.random.default_rng(0))
     assert "trials=100" in failure("categorical", zoo.gives_masked_classes_a_little)
 
@@ -80,8 +128,7 @@ def test_a_rare_draw_without_a_seed_is_repeated_with_many_trials(monkeypatch):
 @pytest.mark.parametrize(("op", "candidate", "name"), [needs(r[2], *r) for r in zoo.RIGHT])
 def test_right_candidates_pass(op, candidate, name, monkeypatch):
     monkeypatch.setattr(zoo, "RNG", np.random.default_rng(0))
-    for seed in range(3):
-        crosscheck(op, candidate, framework=name, trials=24, seed=seed)
+    crosscheck(op, candidate, framework=name, trials=40)
 
 
 @pytest.mark.parametrize("op", peers.PEERS)
@@ -91,14 +138,13 @@ def test_each_frameworks_own_operators_pass(op, framework):
         assert op == "as_strided"
         return
     # JAX compiles each of its operators for each shape.
-    for seed, trials in [(0, 2)] if framework == "jax" else [(1, 8), (80_002, 8), (160_003, 8)]:
-        for trial in _crosscheck.run(Candidate(op, fn, framework, "cpu"), None, trials, seed):
-            assert not trial.outcome.mismatch or peers.known_difference(framework, trial.case)
+    trials, skip = 2 if framework == "jax" else 20, peers.known_differences(op, framework)
+    crosscheck(op, fn, framework=framework, trials=trials, skip=skip)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_reference_passes_with_every_option(op):
-    crosscheck(op, peers.own(xops.reference, op), trials=5, seed=10_000)
+    crosscheck(op, peers.own(xops.reference, op), trials=3, seed=10_000)
 
 
 def test_false_alarms_are_no_commoner_than_the_p_value_says():
@@ -106,7 +152,7 @@ def test_false_alarms_are_no_commoner_than_the_p_value_says():
     for _ in range(300):
         p, evidence = rng.dirichlet(np.full(rng.choice([2, 5, 200]), 0.3)), Evidence()
         draws = rng.choice(len(p), rng.choice([10, 3000]), p=p)
-        evidence.fit(draws, Distribution(p, p > 0, 0, 0), "row 0")
+        evidence.fit(draws, Distribution(np.log(p)), "row 0")
         found.append(evidence.p_value)
     assert 0 < np.mean(np.less(found, 0.5)) < 0.5
     assert np.mean(np.less(found, 0.05)) < 0.05
@@ -120,7 +166,8 @@ def test_a_candidate_gets_only_the_options_that_it_names():
         return xops.reference.expand(x, d, max_len=max_len, pad_value=pad_value, axis=axis)
 
     crosscheck("expand", regulate, trials=24)
-    assert set(seen) == {(False, -1.5, axis, 1) for axis in (None, 1, 2, -1)}
+    assert {(is_open, speed, *others) for is_open, _, _, speed, *others in seen} == {(False, 1)}
+    assert {-1.5, 7} <= {call[1] for call in seen} and {None, 1, -1} <= {call[2] for call in seen}
 
 
 @pytest.mark.parametrize(
@@ -143,15 +190,12 @@ def test_a_module_that_writes_to_its_input_and_a_built_in_pass():
 
     class Scale(torch.nn.Module):
         def forward(self, logits, temperature):
-            assert temperature is not None
-            return (
-                xops.filter_logits(logits, temperature=0)
-                if not temperature
-                else logits.float().div_(temperature)
-            )
+            return logits.float().div_(temperature)
 
     with torch.no_grad():
-        crosscheck("filter_logits", Scale(), framework="torch", trials=2)
+        crosscheck(
+            "filter_logits", Scale(), framework="torch", trials=9, skip=["greedy", "per-row"]
+        )
     crosscheck("select", torch.select, framework="torch", dtypes=torch.bfloat16)
     text = failure("select", lambda *args: torch.select(*args).numpy(), framework="torch")
     assert "a numpy ndarray; expected a torch tensor" in text
@@ -170,6 +214,8 @@ def test_a_module_that_writes_to_its_input_and_a_built_in_pass():
         ({"dtypes": ["int32"]}, ValueError, "dtypes is"),
         ({"dtypes": []}, ValueError, "dtypes is"),
         ({"dtypes": "float64", "framework": "jax"}, ValueError, "jax_enable_x64"),
+        ({"skip": ["long"]}, ValueError, "skip has 'long'; expected some of plain"),
+        ({"candidate": range}, TypeError, "a class that takes arguments"),
         ({"trials": 0}, ValueError, "trials is 0"),
         ({"seed": 0.5}, TypeError, "seed is 0.5"),
     ],

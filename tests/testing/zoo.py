@@ -74,7 +74,7 @@ def one_hot_matmul(x, d):
     return reference.alignment(d, dtype=x.dtype) @ x
 
 
-@fault("expand", "float16")
+@fault("expand", "float16+long")
 def boundaries_in_the_datas_dtype(x, d):
     return by_ends(x, d, x.dtype)
 
@@ -131,12 +131,28 @@ def averages_the_gradient(x, d):
     return repeat_interleave(x, d)
 
 
+@fault("expand", "== strided", "torch")
+def assumes_contiguous_input(x, d):
+    return repeat_interleave(x.as_strided(x.shape, x.contiguous().stride()), d)
+
+
+_FRAMES = {}
+
+
+@fault("expand", "the next call overwrote")
+def reuses_its_buffer(x, d):
+    frames = repeat_and_pad(x, d)
+    buffer = _FRAMES.setdefault((frames.shape, frames.dtype), frames)
+    buffer[...] = frames
+    return buffer
+
+
 # The other duration ops
 
 
 @fault("scale_durations", "Wrong values")
 def rounds_half_up(d, scale):
-    return np.floor(d.astype(np.float32) * np.float32(scale) + 0.5).astype(np.int64)
+    return reference.scale_durations(d, scale, rounding="half_up")
 
 
 @fault("scale_durations", "Wrong values")
@@ -193,6 +209,21 @@ def ignores_frame_lengths(scores, frame_lengths=None):
     return reference.monotonic_durations(np.nan_to_num(scores, neginf=-np.inf))
 
 
+@fault("monotonic_durations", "real-values")
+def marks_unreachable_cells_with_minus_1e4(scores):
+    x, (rows, frames, tokens) = scores.astype(np.float32), scores.shape
+    best = np.full((frames + 1, rows, tokens + 1), -np.inf, np.float32)
+    best[0] = np.r_[0, [-1e4] * tokens]
+    for f in range(frames):
+        best[f + 1, :, 1:] = np.maximum(best[f, :, 1:], best[f, :, :-1]) + x[:, f]
+        best[f + 1, :, f + 2 :] = -1e4
+    durations, at = np.zeros((rows, tokens), int), np.full(rows, tokens - 1)
+    for f in reversed(range(frames)):
+        durations[range(rows), at] += 1
+        at -= (at > 0) & ((at == f) | (best[f, range(rows), at] > best[f, range(rows), at + 1]))
+    return durations
+
+
 # Slices
 
 
@@ -207,7 +238,9 @@ def flipping_slice(x, axes, starts, ends, strides):
 
 @fault("strided_slice", "Wrong shape")
 def clamps_a_start_to_zero(x, axes, starts, ends, strides):
-    starts = [max(start, -x.shape[axis]) for axis, start in zip(axes, starts, strict=True)]
+    starts = [
+        start and max(start, -x.shape[axis]) for axis, start in zip(axes, starts, strict=True)
+    ]
     return reference.strided_slice(x, axes, starts, ends, strides)
 
 
@@ -279,9 +312,28 @@ def noise_in_half_precision(logits, n, key):
 
 
 @fault("filter_logits", "Wrong values")
-def top_k_drops_ties(logits, top_k=None):
-    places = np.argsort(np.argsort(-logits, kind="stable"))
-    return np.where(places < (top_k or np.inf), logits, -np.inf).astype(np.float32)
+def top_k_keeps_ties(logits, top_k=None):
+    kept = reference.filter_logits(logits, top_k=top_k)
+    least = np.where(kept > -np.inf, kept, np.inf).min(1, keepdims=True)
+    return np.where(logits >= least, logits, -np.inf).astype(np.float32)
+
+
+@fault("filter_logits", "off+top_k")
+def top_k_of_minus_1_keeps_one(logits, top_k=None):
+    return reference.filter_logits(logits, top_k=None if top_k is None else abs(top_k))
+
+
+@fault("filter_logits", "vocabulary")
+def caps_top_k_at_64(logits, top_k=None):
+    top_k = np.where((top_k or 0) if np.ndim(top_k) == 0 else top_k, top_k, 0).astype(int)
+    return reference.filter_logits(logits, top_k=np.minimum(top_k, 64))
+
+
+@fault("filter_logits", "off")
+def top_p_of_1_cuts_the_tail(logits, top_p=None):
+    return reference.filter_logits(
+        logits, top_p=None if top_p is None else np.minimum(top_p, 1 - 1e-7)
+    )
 
 
 @fault("filter_logits", "Wrong values")
@@ -313,6 +365,72 @@ def reads_the_bitmask_backwards(logits, bitmask):
     return np.where(allowed, logits, -np.inf).astype(np.float32)
 
 
+@fault("adjust_logits", "per-row")
+def penalises_all_rows_as_the_first(logits, generated=None, presence_penalty=None):
+    first = None if presence_penalty is None else np.ravel(presence_penalty)[0]
+    return reference.adjust_logits(logits, generated=generated, presence_penalty=first)
+
+
+@fault("adjust_logits", "Wrong values")
+def penalises_the_last_64_tokens(logits, generated=None, repetition_penalty=None):
+    ids = None if generated is None else generated[:, -64:]
+    return reference.adjust_logits(logits, generated=ids, repetition_penalty=repetition_penalty)
+
+
+@fault("logprobs", "Wrong values in the entropy")
+def entropy_before_the_filter(logits, tokens, top_k=None, return_entropy=False):
+    found = reference.logprobs(logits, tokens, top_k=top_k)
+    entropy = reference.logprobs(logits, tokens, return_entropy=True)[1]
+    return (found, entropy) if return_entropy else found
+
+
+def scored(logits, tokens, return_entropy=False, through=lambda p: p):
+    logp, ids = logits.float().log_softmax(1), tokens.reshape(len(tokens), -1)
+    found = logp.gather(1, ids.clamp(min=0)).where(ids >= 0, 0).reshape(tokens.shape)
+    entropy = -(through(logp.exp()) * logp.where(logp.isfinite(), 0)).sum(1)
+    return (found, entropy) if return_entropy else found
+
+
+@fault("logprobs", "the gradient of logits", "torch")
+def entropy_of_detached_weights(logits, tokens, return_entropy=False):
+    return scored(logits, tokens, return_entropy, lambda p: p.detach())
+
+
+def seeded_step(logits, seed, step=0):
+    """A counter-based generator: each row's noise is a hash of its seed and step."""
+    own = np.arange(len(logits)) * (np.ndim(seed) == 0)
+    bits = np.zeros(len(logits), np.uint64)
+    for word in (seed, step, own, 0):
+        bits = (bits ^ bits >> 29 ^ np.asarray(word, np.uint64)) * np.uint64(0x9E3779B97F4A7C15) + 1
+        bits = (bits ^ bits >> 32) * np.uint64(0xBF58476D1CE4E5B9)
+    ends = special.softmax(logits.astype(np.float64), 1).cumsum(1)
+    return (ends <= np.c_[bits >> 11] * 2.0**-53 * ends[:, -1:]).sum(1)
+
+
+@fault("next_token", "with the next step, drew alike")
+def ignores_its_step(logits, seed, step=0):
+    return seeded_step(logits, seed)
+
+
+@fault("next_token", "the same seed and step, drew others")
+def ignores_its_seed(logits, seed):
+    return step(logits)
+
+
+@fault("next_token", "the next seed and the step before")
+def adds_the_step_to_the_seed(logits, seed, step=0):
+    return seeded_step(
+        logits,
+        seed + step if np.ndim(step) <= np.ndim(seed) else seed,
+        step * (np.ndim(step) > np.ndim(seed)),
+    )
+
+
+@fault("next_token", "the rows in reverse order")
+def seeds_all_rows_by_the_first(logits, seed):
+    return seeded_step(logits, np.ravel(seed)[0])
+
+
 def one_draw(p):
     ends = p.cumsum(-1)
     return (ends <= RNG.random((*p.shape[:-1], 1)) * ends[..., -1:]).sum(-1)
@@ -320,11 +438,9 @@ def one_draw(p):
 
 def step(logits, temperature=1.0, raw=True):
     x = logits.astype(np.float64)
-    scaled = (
-        x / temperature
-        if temperature
-        else np.where(np.arange(x.shape[1]) == x.argmax(1)[:, None], x, -np.inf)
-    )
+    temperature = np.c_[np.broadcast_to(temperature, len(x))]
+    greedy = np.where(np.arange(x.shape[1]) == x.argmax(1)[:, None], x, -np.inf)
+    scaled = np.where(temperature > 0, x / temperature, greedy)
     token = one_draw(special.softmax(scaled, 1))
     logprob = special.log_softmax(x if raw else scaled, 1)[np.arange(len(x)), token]
     return token, logprob.astype(np.float32)
@@ -342,7 +458,9 @@ def three_percent_too_cold(logits):
 
 def verify(logits, drafts, draft_probs, residual=lambda p, q: (p - q).clip(0), lenience=1):
     p, (rows, most) = special.softmax(logits.astype(np.float64), 2), drafts.shape
-    q = np.pad(draft_probs * (drafts >= 0)[..., None], [(0, 0), (0, 1), (0, 0)])
+    lack = draft_probs.shape[2] - p.shape[2]
+    p = np.pad(p, [(0, 0), (0, 0), (0, max(lack, 0))])
+    q = np.pad(draft_probs * (drafts >= 0)[..., None], [(0, 0), (0, 1), (0, max(-lack, 0))])
     at = np.arange(rows)[:, None], np.arange(most), drafts
     accepted = (
         ((RNG.random(drafts.shape) * q[at] < lenience * p[at]) & (drafts >= 0)).cumprod(1).sum(1)
@@ -370,5 +488,7 @@ RIGHT = [
     ("strided_slice", flipping_slice, "torch"),
     ("categorical", draw, "numpy"),
     ("next_token", step, "numpy"),
+    ("next_token", seeded_step, "numpy"),
+    ("logprobs", scored, "torch"),
     ("verify_draft", verify, "numpy"),
 ]

@@ -129,9 +129,10 @@ class _SmallerCalls:
             )
             adjusting = [*(self._ids(name, count) for name in adjust.ID_LISTS), self._biases(count)]
             drawing = [self._seeds(args), self._filters(args), self._widths(count)]
-            for choices in (adjusting, drawing) if in_stages else (adjusting + drawing,):
-                lists = (list(changes) or [{}] for changes in (self._positions(count), *choices))
-                for chosen in itertools.product(*lists):
+            first, second = ([list(c) or [{}] for c in stage] for stage in (adjusting, drawing))
+            apart = first + [c[:1] for c in second], [c[:1] for c in first] + second
+            for choices in apart if in_stages else (first + second,):
+                for chosen in itertools.product(self._positions(count), *choices):
                     yield args._replace(**{k: v for changes in chosen for k, v in changes.items()})
 
     def _is_on_host(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """A decoding step and the acceptance of drafts, one token at a time, in float64."""
 
+import collections
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -43,8 +44,8 @@ def _allowed(bitmask: Any, classes: int) -> np.ndarray:
         return np.ones(classes, bool)
     if len(bitmask) and (bitmask[0] is None or np.ndim(np.array(bitmask[0], object))):
         return np.array(np.broadcast_arrays(*(_allowed(row, classes) for row in bitmask)))
-    words = [int(word) for word in bitmask]
-    return np.array([i // 32 < len(words) and words[i // 32] >> i % 32 & 1 for i in range(classes)])
+    i, words = np.arange(classes), np.array([*map(int, bitmask), *[0] * (classes // 32 + 1)])
+    return words[i // 32] >> i % 32 & 1
 
 
 def _require_batch_axes(name: str, value: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -119,8 +120,9 @@ def adjust_logits(
             continue
         drawn = _generated(generated, row, classes, check)
         history = [token for token in _tokens(prompt, row) if 0 <= token < classes] + drawn
+        counts = collections.Counter(drawn)
         for token in set(history):
-            value, count = x[row][token], drawn.count(token)
+            value, count = x[row][token], counts[token]
             value = value / repetition if value > 0 else value * repetition
             x[row][token] = value - frequency * count - presence * (count > 0)
         stops = _stop_tokens(stop_tokens, row)

@@ -7,10 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from interop._extend import adapter_named, adapter_of, to
+from interop._extend import adapter_named, adapter_of, shares_memory, to
 from xops._kernels import index_dtype
 from xops.testing._case import parameters
 from xops.testing._outcome import Mismatch
+
+LAYOUTS = ("transposed", "stepped", "offset")
+
+
+def instance_of(candidate: Any) -> Any:
+    """A module's class stands for a module."""
+    try:
+        return candidate() if inspect.isclass(candidate) else candidate
+    except TypeError as error:
+        raise TypeError(
+            f"candidate is a class that takes arguments ({error}); expected one that takes none. "
+            "Pass an instance."
+        ) from None
 
 
 def read_signature(op: str, fn: Any) -> dict[str, Any]:
@@ -20,7 +33,7 @@ def read_signature(op: str, fn: Any) -> dict[str, Any]:
     positional, options = parameters(op)
     try:
         # A module's own __call__ takes anything.
-        signature = inspect.signature(getattr(fn, "forward", fn))
+        signature = inspect.signature(getattr(fn, "forward", getattr(fn, "call", fn)))
     except ValueError:  # A built-in has none.
         return {}
     every = list(signature.parameters.values())
@@ -44,8 +57,14 @@ def read_signature(op: str, fn: Any) -> dict[str, Any]:
 
 class Candidate:
     def __init__(self, op: str, fn: Callable[..., Any], framework: str, device: Any) -> None:
-        self.op, self.fn, self.framework = op, fn, framework
-        self.named = read_signature(op, fn)
+        self.op, self.fn, self.framework = op, instance_of(fn), framework
+        name = getattr(fn, "__name__", "")
+        self.name = name + "()" * inspect.isclass(fn) if name.isidentifier() else "candidate"
+        self.named = read_signature(op, self.fn)
+        self.has_views = framework in ("numpy", "torch", "paddle")
+        self.returned_several = False
+        self.layout: str | None = None
+        """That of the tensors that it is given."""
         defaults = parameters(op)[1]
         self.always = {
             name
@@ -67,7 +86,15 @@ class Candidate:
         array = np.asarray(array)
         return array.astype(self.index) if array.dtype == np.int64 else array
 
-    def tensor(self, array: np.ndarray) -> Any:
+    def tensor(self, array: np.ndarray, layout: str | None = None) -> Any:
+        if layout == "transposed":
+            turned, axes = self.tensor(array.T), list(range(array.ndim))[::-1]
+            return turned.permute(axes) if self.framework == "torch" else turned.transpose(axes)
+        if layout == "stepped":
+            doubled = np.stack([np.ones_like(array), array], -1)
+            return self.tensor(doubled.reshape(*array.shape[:-1], 2 * array.shape[-1]))[..., 1::2]
+        if layout == "offset":
+            return self.tensor(np.concatenate([np.ones_like(array[:1]), array]))[1:]
         own = np.array(self.indexed(array), order="C")
         return to(to(own, self.framework, device=self.device), copy=True)
 
@@ -77,7 +104,7 @@ class Candidate:
         if isinstance(value, np.dtype):
             return self.tensor(np.zeros(1, value)).dtype
         if isinstance(value, np.ndarray):
-            return self.tensor(value)
+            return self.tensor(value, self.layout if value.size else None)
         return list(value) if isinstance(value, list) else value
 
     def run(self, arguments: Mapping[str, Any], **tensors: Any) -> Any:
@@ -86,11 +113,13 @@ class Candidate:
             k: tensors[k] if k in tensors else self._argument(k, v) for k, v in arguments.items()
         }
         args = [given.pop(name) for name in parameters(self.op)[0]]
-        return self.fn(*args, **(self.required | given))
+        result = self.fn(*args, **(self.required | given))
+        self.returned_several = isinstance(result, tuple | list)
+        return result
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+    def __call__(self, arguments: Mapping[str, Any], **tensors: Any) -> Any:
         try:
-            return self.run(arguments)
+            return self.run(arguments, **tensors)
         except Exception as error:
             raise _raised("the call", error) from error
 
@@ -104,6 +133,9 @@ class Candidate:
             raise Mismatch(f"wrong device of {name}", f"{device}; expected {self.device}")
         return np.array(self._adapter.to_host(result))
 
+    def is_view(self, result: Any, of: Any) -> bool:
+        return self.has_views and not np.isscalar(result) and shares_memory(result, of)
+
     def arrays(self, names: Sequence[str], result: Any) -> list[np.ndarray]:
         """One name stands for a bare tensor, and several for a tuple."""
         if len(names) == 1:
@@ -114,17 +146,17 @@ class Candidate:
         return [self.array(name, part) for name, part in zip(names, result, strict=True)]
 
     def gradients(
-        self, arguments: Mapping[str, Any], names: Sequence[str], cotangent: np.ndarray
+        self, arguments: Mapping[str, Any], names: Sequence[str], cotangent: np.ndarray, which: int
     ) -> list[np.ndarray]:
-        """Of the first result, with zeros for an input that autograd does not reach."""
+        """Of one result, with zeros for an input that autograd does not reach."""
 
-        def first(*inputs: Any) -> Any:
+        def chosen(*inputs: Any) -> Any:
             result = self.run(arguments, **dict(zip(names, inputs, strict=True)))
-            return result[0] if isinstance(result, tuple | list) else result
+            return result[which] if isinstance(result, tuple | list) else result
 
         inputs = [self.tensor(arguments[name]) for name in names]
         try:
-            found = self._adapter.vjp(first, inputs, self.tensor(cotangent))
+            found = self._adapter.vjp(chosen, inputs, self.tensor(cotangent))
         except Exception as error:
             raise _raised("the gradient", error) from error
         return [

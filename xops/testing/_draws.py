@@ -4,55 +4,43 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from xops._results import NextToken
+from xops._sampling.penalties import BANS, PENALTIES
 from xops.reference._sampling import log_softmax
 from xops.testing._candidate import Candidate
 from xops.testing._case import Case
+from xops.testing._filtering import adjusted, distributions, rounding_of
 from xops.testing._outcome import Mismatch, Outcome, check_close, check_form, tolerance
+from xops.testing._repeats import compare_calls, repeated
 from xops.testing._statistics import Distribution, Evidence, check_possible
-from xops.testing._values import filtered_both_ways
 
 LEAST_P = 1e-9
 """A right sampler falls below this in at most one case of a billion."""
 _MOST_NOISE, _MOST_COPIES = 1 << 25, 1 << 19
 
 
-def distributions(case: Case) -> list[Distribution]:
-    """One for each row of logits. Raises for a case that the op would refuse."""
-    rounding = float(jnp.finfo(case.data.dtype).eps) + 1e-4
-    if case.op == "next_token":
-        case = case.but(logits=case.reference("adjust_logits"))
-    fewest, most = (x.reshape(-1, x.shape[-1]) for x in filtered_both_ways(case))
-    needed = 1 if case.values.get("replace", True) else case.values["num_samples"]
-    if (np.isfinite(fewest).sum(1) < needed).any() or case.values.get(
-        "top_logprobs", 0
-    ) > most.shape[1]:
+def expected(case: Case) -> list[Distribution]:
+    """Raises for a case that the op would refuse."""
+    if np.max(case.values.get("top_logprobs", 0)) > case.data.shape[-1]:
         raise ValueError("A row has too few classes.")
-    if "draft_probs" in case.values and not (case.values["draft_probs"].sum(-1) > 0).all():
-        raise ValueError("A row of draft_probs has no mass.")
-    return [
-        Distribution(p, np.isfinite(wide), p[wide > narrow].sum(), rounding)
-        for p, narrow, wide in zip(np.exp(log_softmax(most)), fewest, most, strict=True)
-    ]
+    if "draft_probs" in case.values:
+        drafts = case.values["draft_tokens"]
+        weights = np.take_along_axis(case.values["draft_probs"], drafts.clip(0)[..., None], -1)
+        if not ((weights[..., 0] > 0) | (drafts < 0)).all() or np.isnan(weights).any():
+            raise ValueError("A draft has no weight.")
+    return distributions(case)
 
 
 def with_more_draws(case: Case) -> Case:
     """Up to 32 times as many, as far as memory allows."""
     draws = case.copies * case.values.get("num_samples", 1)
-    factor = int(np.clip(_MOST_NOISE // (draws * case.data.size), 1, 32))
+    elements = sum(np.size(value) for value in case.values.values())
+    factor = int(np.clip(_MOST_NOISE // (draws * elements), 1, 32))
     if case.op == "categorical" and case.values.get("replace", True):
         return case.but(num_samples=draws * factor)
     return dataclasses.replace(case, copies=min(case.copies * factor, _MOST_COPIES))
-
-
-def _repeated(case: Case) -> dict[str, Any]:
-    return {
-        name: np.concatenate([value] * case.copies) if isinstance(value, np.ndarray) else value
-        for name, value in case.arguments().items()
-    }
 
 
 def _indices(name: str, got: np.ndarray, shape: tuple[int, ...], candidate: Candidate) -> None:
@@ -65,9 +53,10 @@ def _indices(name: str, got: np.ndarray, shape: tuple[int, ...], candidate: Cand
 
 def _check_logprobs(name: str, got: np.ndarray, logp: np.ndarray, case: Case, slack: float) -> None:
     """A log-probability is a difference of scaled logits, and has their rounding."""
-    largest = np.abs(case.data[np.isfinite(case.data)].astype(np.float64)).max()
     dtype = np.dtype(np.float64 if case.data.dtype == np.float64 else np.float32)
-    allowed = tolerance(dtype) + 1e-6 * largest - np.log1p(-slack)
+    allowed = (
+        tolerance(dtype) + 2 * max(map(rounding_of, (case, adjusted(case)))) - np.log1p(-slack)
+    )
     check_close(name, got, logp.astype(dtype), allowed)
 
 
@@ -88,9 +77,9 @@ def _fit_distinct(evidence: Evidence, draws: np.ndarray, of: Distribution, where
         raise Mismatch("repeated draw", f"{where} gave a class twice, with replace=False")
     evidence.fit(draws[:, 0], of, f"the first draw of {where}")
     top = of.p.argmax()
-    rest = np.where(np.arange(len(of.p)) == top, 0, of.p)
-    if draws.shape[1] > 1 and rest.sum() > 0:
-        after = of._replace(p=rest / rest.sum(), slack=of.slack / rest.sum())
+    rest = np.where(np.arange(len(of.p)) == top, -np.inf, of.logp)
+    if draws.shape[1] > 1 and np.exp(rest).sum() > 0:
+        after = of._replace(logp=log_softmax(rest), slack=of.slack / np.exp(rest).sum())
         evidence.fit(draws[draws[:, 0] == top, 1], after, f"the draw after class {top} in {where}")
 
 
@@ -107,7 +96,7 @@ def _fit_rows(evidence: Evidence, draws: np.ndarray, rows: list[Distribution]) -
 
 def _categorical(case: Case, rows: list[Distribution], candidate: Candidate) -> Evidence:
     names = ["the samples", "the logprobs"][: 1 + case.values.get("return_logprobs", False)]
-    samples, *logprobs = candidate.arrays(names, candidate(_repeated(case)))
+    samples, *logprobs = candidate.arrays(names, candidate(repeated(case)))
     _indices(names[0], samples, (case.copies * len(rows), case.values["num_samples"]), candidate)
     evidence = Evidence()
     if not case.values.get("replace", True):
@@ -120,13 +109,13 @@ def _categorical(case: Case, rows: list[Distribution], candidate: Candidate) -> 
         _fit_rows(evidence, samples, rows)
     for got in logprobs:
         row = np.arange(len(samples))[:, None] % len(rows)
-        logp = np.log([of.p for of in rows])[row, samples]
+        logp = np.array([of.logp for of in rows])[row, samples]
         _check_logprobs(names[1], got, logp, case, max(of.slack for of in rows))
     return evidence
 
 
 def _next_token(case: Case, rows: list[Distribution], candidate: Candidate) -> Evidence:
-    result = candidate(_repeated(case))
+    result = candidate(repeated(case))
     parts = dict(
         zip(NextToken._fields, result if isinstance(result, tuple) else [result], strict=False)
     )
@@ -140,31 +129,32 @@ def _next_token(case: Case, rows: list[Distribution], candidate: Candidate) -> E
     _fit_rows(evidence, token.reshape(-1, len(rows)).T, rows)
 
     is_raw = case.values.get("logprobs", "raw") == "raw"
-    logp = log_softmax(case.data) if is_raw else np.log([of.p for of in rows])
+    logp = log_softmax(case.data) if is_raw else np.array([of.logp for of in rows])
     slack, row = 0 if is_raw else max(of.slack for of in rows), np.arange(len(token)) % len(rows)
-    top = np.argsort(-logp, kind="stable")[row, : case.values.get("top_logprobs", 0)]
-    logprob = logp[row, token]
-    expected = NextToken(
-        token, logprob, 1 + (logp[row] > logprob[:, None]).sum(1), top, logp[row[:, None], top]
-    )
+    counts = np.broadcast_to(case.values.get("top_logprobs", 0), len(rows))
+    top = np.argsort(-logp, kind="stable")[row, : counts.max()]
+    is_wanted, logprob = np.arange(counts.max()) < counts[row, None], logp[row, token]
+    top_logprobs = np.where(is_wanted, logp[row[:, None], top], -np.inf)
+    rank = 1 + (logp[row] > logprob[:, None]).sum(1)
+    wanted = NextToken(token, logprob, rank, np.where(is_wanted, top, -1), top_logprobs)
     for name, array in got.items():
         if slack and name.startswith("top"):
             continue  # Rounding decides which classes these hold.
         if "logprob" in name:
-            _check_logprobs(name, array, getattr(expected, name), case, slack)
+            _check_logprobs(name, array, getattr(wanted, name), case, slack)
         else:
-            check_close(name, array, candidate.indexed(getattr(expected, name)))
+            # Any class of no probability may fill the list.
+            is_free = name == "top_tokens" and is_wanted & (top_logprobs == -np.inf)
+            scale = np.where(is_free, np.inf, 1)
+            check_close(name, array, candidate.indexed(getattr(wanted, name)), scale=scale)
     return evidence
 
 
 def _drafted(case: Case) -> dict[str, Any]:
     """With `draft_probs`, each copy of a request has drafts of its own, drawn from them."""
-    arguments = _repeated(case)
+    arguments = repeated(case)
     if "draft_probs" in arguments:
-        probs, rng = (
-            case.values["draft_probs"],
-            np.random.default_rng(case.values.get("seed", 0) + 1),
-        )
+        probs, rng = case.values["draft_probs"], np.random.default_rng([case.copies, 3, 1, 4])
         ends = probs.cumsum(-1, np.float64).reshape(-1, probs.shape[-1])
         drawn = np.stack(
             [row.searchsorted(row[-1] * rng.random(case.copies), "right") for row in ends], 1
@@ -174,33 +164,48 @@ def _drafted(case: Case) -> dict[str, Any]:
     return arguments
 
 
-def _verify_draft(case: Case, rows: list[Distribution], candidate: Candidate) -> Evidence:
-    arguments, (requests, places, _) = _drafted(case), case.data.shape
-    drafts, place = arguments["draft_tokens"], np.arange(places)
-    tokens, counts = candidate.arrays(["tokens", "counts"], candidate(arguments))
-    _indices("tokens", tokens, (len(drafts), places), candidate)
-    _indices("counts", counts, (len(drafts),), candidate)
-    accepted = place[:-1] < counts[:, None] - 1
-    wrong = (counts < 1) | (counts > places) | ((tokens == -1) != (place >= counts[:, None])).any(1)
-    wrong |= (accepted & (tokens[:, :-1] != drafts)).any(1)
+def _check_layout(tokens: np.ndarray, counts: np.ndarray, arguments: dict[str, Any]) -> None:
+    drafts = np.pad(arguments["draft_tokens"], [(0, 0), (0, 1)], constant_values=-1)
+    stops = np.atleast_2d(arguments.get("stop_tokens", [-1]))[:, None]
+    goes_on = (tokens >= 0) & (tokens == drafts) & ~(tokens[..., None] == stops).any(-1)
+    is_real = np.arange(tokens.shape[1]) < counts[:, None]
+    wrong = (counts != 1 + goes_on.argmin(1)) | ((tokens != -1) != is_real).any(1)
     if wrong.any():
         i = wrong.argmax()
         raise Mismatch(
             "wrong layout of tokens",
-            f"{tokens[i].tolist()} with count {counts[i]} for the drafts {drafts[i].tolist()}; "
-            "expected the accepted drafts, one further token, and then -1",
+            f"{tokens[i].tolist()} with count {counts[i]} for the drafts {drafts[i, :-1].tolist()}"
+            "; expected the accepted drafts, one more token unless one of them stops, and then -1",
         )
-    evidence = Evidence()
+
+
+def _verify_draft(case: Case, rows: list[Distribution], candidate: Candidate) -> Evidence:
+    arguments, (requests, places, classes) = _drafted(case), case.data.shape
+    names = ["tokens", "counts", "the logprobs"][: 2 + case.values.get("return_logprobs", False)]
+    tokens, counts, *logprobs = candidate.arrays(names, candidate(arguments))
+    drafts, evidence = arguments["draft_tokens"], Evidence()
+    _indices("tokens", tokens, (len(drafts), places), candidate)
+    _indices("counts", counts, (len(drafts),), candidate)
+    _check_layout(tokens, counts, arguments)
+    uses_history = any(name in case.values for name in PENALTIES + BANS)
     for request, at in np.ndindex(requests, places):
         of, where = rows[request * places + at], f"position {at} of row {request}"
-        lengths, draft = counts[request::requests], [*drafts[request], -1][at]
-        evidence.fit(tokens[request::requests, at][lengths > at], of, where)
-        if draft >= 0:
+        own, usual = drafts[request::requests], case.values["draft_tokens"][request]
+        reached = counts[request::requests] > at
+        if uses_history:  # The distribution is known only after the case's own drafts.
+            reached &= (own[:, :at] == usual[:at]).all(1)
+        drawn = tokens[request::requests, at][reached]
+        evidence.fit(drawn, of, where)
+        if at < places - 1 and usual[at] >= 0:
             q = case.values.get("draft_probs")
-            q = np.arange(len(of.p)) == draft if q is None else q[request, at]
-            hits, reached = (lengths > at + 1).sum(), (lengths > at).sum()
-            rate = np.minimum(of.p, q / q.sum()).sum()
-            evidence.rate(hits, reached, rate, of, lambda _: f"{where} accepted its draft")  # noqa: B023
+            q = np.arange(classes) == usual[at] if q is None else q[request, at]
+            rate = np.minimum(of.p[: len(q)], q[:classes] / q.sum()).sum()
+            hits = (drawn == own[reached, at]).sum()
+            evidence.rate(hits, len(drawn), rate, of, lambda _: f"{where} accepted its draft")  # noqa: B023
+    for got in logprobs:
+        row = np.arange(len(tokens))[:, None] % requests
+        logp = log_softmax(case.data)[row, np.arange(places), tokens.clip(max=classes - 1)]
+        _check_logprobs(names[2], got, np.where(tokens < 0, 0, logp), case, 0)
     return evidence
 
 
@@ -214,6 +219,8 @@ SAMPLERS: dict[str, Callable[[Case, list[Distribution], Candidate], Evidence]] =
 def compare(case: Case, rows: list[Distribution], candidate: Candidate) -> Outcome:
     try:
         evidence = SAMPLERS[case.op](case, rows, candidate)
+        if "two-calls" in case.kinds:
+            compare_calls(case, candidate, evidence)
     except Mismatch as mismatch:
         return Outcome(p_value=0.0, mismatch=mismatch)
     failed = evidence.p_value < LEAST_P

@@ -7,6 +7,7 @@ import numpy as np
 
 from xops import reference
 from xops.testing._case import Case
+from xops.testing._filtering import distributions
 
 Gradients = dict[str, tuple[np.ndarray, Any]]
 """For each input, its gradient and the scale that errors are measured against."""
@@ -74,6 +75,30 @@ def _gaussian(case: Case, cotangent: np.ndarray) -> Gradients:
     }
 
 
+def _of_distribution(case: Case, pull: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Gradients:
+    """`pull(p, logp)` gives the gradient of the scaled logits. A greedy row has none."""
+    rows = distributions(case)
+    logp, slack = np.array([of.logp for of in rows]), np.c_[[of.slack for of in rows]]
+    temperature = np.c_[np.broadcast_to(case.values.get("temperature", 1), len(rows))]
+    factor = np.where(temperature > 0, 1 / temperature, 1)
+    gradient = pull(np.exp(logp), np.where(logp > -np.inf, logp, 0)) * factor
+    return {"logits": (gradient, np.where(slack > 0, np.inf, 3 * factor))}
+
+
+def _scored(case: Case, cotangent: np.ndarray) -> Gradients:
+    tokens = case.values["tokens"].reshape(len(case.data), -1)
+    weights, own = cotangent.reshape(tokens.shape) * (tokens >= 0), np.zeros(case.data.shape)
+    np.add.at(own, (np.c_[: len(own)], tokens.clip(0)), weights)
+    return _of_distribution(case, lambda p, logp: own - p * own.sum(1, keepdims=True))
+
+
+def _entropy(case: Case, cotangent: np.ndarray) -> Gradients:
+    def pull(p: np.ndarray, logp: np.ndarray) -> np.ndarray:
+        return np.c_[cotangent] * p * ((p * logp).sum(1, keepdims=True) - logp)
+
+    return _of_distribution(case, pull)
+
+
 GRADIENTS: dict[str, Callable[[Case, np.ndarray], Gradients]] = {
     "expand": _moved,
     "pool_by_duration": _pooled,
@@ -83,4 +108,6 @@ GRADIENTS: dict[str, Callable[[Case, np.ndarray], Gradients]] = {
     "select": _moved,
     "filter_logits": _elementwise,
     "adjust_logits": _elementwise,
+    "logprobs": _scored,
+    "entropy": _entropy,
 }

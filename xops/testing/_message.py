@@ -2,12 +2,14 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from xops.testing._candidate import Candidate
 from xops.testing._case import Case, parameters
+from xops.testing._choices import KINDS, Kinds
 from xops.testing._draws import SAMPLERS
 from xops.testing._outcome import Mismatch
 from xops.testing._values import allowed_error
@@ -15,9 +17,17 @@ from xops.testing._values import allowed_error
 _MOST_PRINTED = 120
 
 
-def _name_of(candidate: Candidate) -> str:
-    name = getattr(candidate.fn, "__name__", "")
-    return name if name.isidentifier() else "candidate"
+def name_of(kinds: Kinds) -> str:
+    return "+".join(sorted(kinds)) or "plain"
+
+
+def summary(candidate: Candidate, failed: Sequence[Kinds]) -> str:
+    names = list(dict.fromkeys(map(name_of, failed)))
+    return (
+        f"{candidate.name} differs from xops.reference.{candidate.op} on {candidate.framework} "
+        f"tensors.\nThe kinds of case that fail: {', '.join(names)}. To leave out one that you "
+        "never meet, name it in skip."
+    )
 
 
 def _numbers(x: np.ndarray) -> str:
@@ -40,7 +50,7 @@ def _widened(x: np.ndarray) -> np.ndarray:
 
 def _literal(value: Any) -> str:
     if not isinstance(value, np.ndarray):
-        return repr(value).replace("nan", "np.nan")
+        return repr(value).replace("nan", "np.nan").replace("inf", "np.inf")
     if not value.size:
         return f'np.zeros({value.shape}, "{value.dtype}")'
     numbers = re.sub(r"\b(nan|inf)\b", r"np.\1", _numbers(_widened(value)))
@@ -50,6 +60,8 @@ def _literal(value: Any) -> str:
 def _assertion(case: Case, mismatch: Mismatch, candidate: Candidate) -> str | None:
     """A line that needs only NumPy and xops, where a small input gave one wrong tensor."""
     if case.op in SAMPLERS or "gradient" in mismatch.subject or "dtype" in case.values:
+        return None
+    if case.layout or mismatch.subject == "shared memory":
         return None
     arguments, positional = case.arguments(), parameters(case.op)[0]
     if sum(map(np.size, [mismatch.expected, *arguments.values()])) > _MOST_PRINTED:
@@ -66,9 +78,10 @@ def _assertion(case: Case, mismatch: Mismatch, candidate: Candidate) -> str | No
 
     given = [source(arguments.pop(name)) for name in positional]
     given += [f"{name}={source(value)}" for name, value in (candidate.required | arguments).items()]
-    call = f"{_name_of(candidate)}({', '.join(given)})"
-    if case.values.get("return_lengths"):
-        call += f"[{int('lengths' in mismatch.subject)}]"
+    call = f"{candidate.name}({', '.join(given)})"
+    is_second = mismatch.subject.endswith(("lengths", "entropy"))
+    if candidate.returned_several:
+        call += f"[{int(is_second)}]"
     if candidate.framework != "numpy":
         call = f'xops.interop.to({call}, "numpy")'
     expected = mismatch.expected
@@ -88,12 +101,12 @@ def trials_to_repeat(mismatch: Mismatch, candidate: Candidate) -> int:
     return 1 if candidate.op not in SAMPLERS or is_seeded or is_certain else 100
 
 
-def describe(
-    case: Case, mismatch: Mismatch, candidate: Candidate, seed: int, dtype: np.dtype
-) -> str:
-    name = _name_of(candidate)
-    lines = [f"{name} differs from xops.reference.{case.op} on {candidate.framework} tensors."]
-    lines += [str(mismatch)[0].upper() + str(mismatch)[1:], "", "The smallest input found:"]
+def describe(case: Case, mismatch: Mismatch, candidate: Candidate, again: dict[str, Any]) -> str:
+    """`again` has the arguments of `crosscheck` that give this case."""
+    meanings = "; ".join(KINDS[kind] for kind in sorted(case.kinds or ["plain"]) if kind in KINDS)
+    lines = [f"== {name_of(case.kinds)}" + f" ({meanings})" * bool(meanings)]
+    lines += [str(mismatch)[0].upper() + str(mismatch)[1:]]
+    lines += [f"The smallest input found{f', with each tensor {case.layout}' * bool(case.layout)}:"]
     lines += [_shown(*argument) for argument in case.arguments().items()]
     if case.copies > 1:
         redrawn = ", with drafts drawn from draft_probs" * ("draft_probs" in case.values)
@@ -104,13 +117,12 @@ def describe(
     if shown := [_shown(*answer) for answer in answers.items() if answer[1] is not None]:
         are_shares = mismatch.subject in ("wrong distribution", "impossible draw")
         lines += ["Each class's share:" if are_shares else "The answers:", *shown]
-    device = "" if candidate.device == "cpu" else f', device="{candidate.device}"'
-    again = (
-        f'xops.testing.crosscheck("{case.op}", {name}, framework="{candidate.framework}"{device}, '
-        f'dtypes=["{dtype}"], trials={trials_to_repeat(mismatch, candidate)}, seed={seed})'
-    )
+    options = {"framework": candidate.framework, "trials": trials_to_repeat(mismatch, candidate)}
+    options |= {"device": candidate.device} if candidate.device != "cpu" else {}
+    given = ", ".join(f"{name}={value!r}" for name, value in (options | again).items() if value)
+    repeat = f"  xops.testing.crosscheck({case.op!r}, {candidate.name}, {given})"
     if assertion := _assertion(case, mismatch, candidate):
         return "\n".join(
-            [*lines, "", "To repeat it:", f"  {again}", "To paste into a test:", f"  {assertion}"]
+            [*lines, "To repeat it:", repeat, "To paste into a test:", f"  {assertion}"]
         )
-    return "\n".join([*lines, "", "To paste into a test:", f"  {again}"])
+    return "\n".join([*lines, "To paste into a test:", repeat])

@@ -1,148 +1,144 @@
-"""Cases of the sampling ops: odd vocabularies, and flat, peaked, tied and masked logits."""
+"""Cases of the ops that filter logits, draw from them, or score tokens under them."""
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from xops.testing._case import Case, Choices
+from xops._sampling.checks import OFF
+from xops.testing._case import Case
+from xops.testing._choices import Choices
+from xops.testing._filtering import adjusted
 
-_AXES = {
-    "logits": "bv",
-    "prompt": "bp",
-    "generated": "bg",
-    "bias": "bv",
-    "bitmask": "bv",
-    "draft_tokens": "bk",
-    "draft_probs": "bkv",
-}
+AXES = dict.fromkeys((*OFF, "seed", "step"), "b") | {"logits": "bv", "tokens": "bn"}
+
+_SIZES = (
+    *("many-draws", "plain", "large-vocabulary", "square", "real-vocabulary"),
+    *("plain", "large-vocabulary", "length-1", "large-batch", "large-vocabulary"),
+)
 # Some samplers make noise for every class of every draw, so both are limited together.
 _MOST_DRAWS, _MOST_NOISE = 20_000, 1 << 22
-_MOST_ROWS, _MOST_LOGITS = 512, 1 << 19
-# The first form is there to show a slight bias: it has one plain row, mild filters and many draws.
+_MOST_ROWS, _MOST_ELEMENTS = 1024, 1 << 19
 _DEEP_DRAWS, _DEEP_ROWS = 200_000, 32_768
 
 
-def _sizes(c: Choices, largest: int) -> tuple[int, int]:
+def sizes(c: Choices) -> tuple[int, int]:
     """Rows and classes."""
-    return [
-        (1, c.size(3, 5)),
-        (2, c.size(6, 9)),
-        (2, c.setting(129, 136, 257)),
-        (3, c.size(2, 4)),
-        (1, c.setting(1000, 1025)),
-        (2, c.setting(33, 63, 65)),
-        (1, largest),
-        (c.size(1, 2), c.size(1, 2)),
-    ][c.kind]
+    side = c.size(3, 5)
+    return {
+        "plain": (c.size(2, 4), c.size(6, 12)),
+        "many-draws": (1, side),
+        "large-vocabulary": (c.size(2, 3), c.setting(33, 64, 129, 136, 257, 320, 1025, 4099)),
+        "real-vocabulary": (2, c.setting(32003, 50257, 151936, 151936)),
+        "square": (side, side),
+        "length-1": c.setting((1, 1), (1, 9), (1, 40), (2, 1)),
+        "large-batch": (c.setting(33, 70), c.size(6, 40)),
+    }[c.one_of("plain" if c.lap % 2 else _SIZES[0], *_SIZES[1:])]
 
 
 def _row(c: Choices, classes: int) -> np.ndarray:
-    if c.is_first_form:
+    if "many-draws" in c.kinds:
         return c.rng.permutation(np.linspace(-1.5, 1.5, classes)) + c.rng.normal(0, 0.3, classes)
-    x, position = c.rng.normal(0, c.pick(0.5, 1, 1, 3), classes), np.arange(classes)
+    x, position = c.rng.normal(0, c.pick(0.5, 1, 1, 2), classes), np.arange(classes)
     chosen = position == c.pick(0, classes - 1, c.rng.integers(classes))
     dropped = c.pick(c.rng.random(classes) < 0.5, position == 0, position >= classes // 2, ~chosen)
-    masked = np.where(dropped & ~chosen, -np.inf, x)
-    # exp overflows float32 from 89 up.
-    far = np.round(x * 64) / 64 + c.pick(100, -100)
-    return c.pick(x, x, x, np.zeros(classes), 10.0 * chosen, x.round(), masked, masked, far)
+    # A few classes hold much of a model's mass, over a long tail. exp overflows float32 from 89 up.
+    peaked = np.where(chosen | (c.rng.random(classes) < 5 / classes), np.log(classes) + x, x)
+    real = c.pick(peaked, peaked, 3 * x, x + 25 * chosen) + c.pick(0, 20, 100, -100)
+    x = np.round(real * 1024) / 1024 if c.has("real-values", 0.45) else x
+    x = c.pick(np.zeros(classes), x.round(), x.round(), x) if c.has("ties", 0.3) else x
+    return np.where(dropped & ~chosen & c.has("masked", 0.3), -np.inf, x)
 
 
-def _logits(c: Choices, rows: int, classes: int) -> np.ndarray:
+def logits_for(c: Choices, rows: int, classes: int) -> np.ndarray:
     return np.stack([_row(c, classes) for _ in range(rows)]).astype(c.dtype)
 
 
-def _filters(c: Choices, classes: int) -> dict[str, Any]:
-    if c.is_first_form:
+def option(c: Choices, name: str, rows: int, *values: Any) -> dict[str, Any]:
+    """One of `values` for all rows or for each, or in some the value that turns it off."""
+    picked, is_off = [c.pick(*values) for _ in range(rows)], c.rng.random(rows) < 0.5
+    off = type(values[0])(c.pick(0, -1) if name == "top_k" else OFF[name])
+    if not c.wants(name):
+        return {}
+    if "many-draws" not in c.kinds and c.has("off"):
+        picked = np.where(is_off, off, picked).tolist()
+    return {name: c.per_row(picked, "f4" if type(off) is float else int)}
+
+
+def filters(c: Choices, rows: int, classes: int) -> dict[str, Any]:
+    if "many-draws" in c.kinds:
         return c.wanted(temperature=1.3, top_k=classes - 1, top_p=0.95, min_p=0.01)
-    return c.wanted(
-        temperature=c.setting(0.0, 0.5, 0.7, 0.7, 1.0, 1.3, 2.0),
-        top_k=c.setting(1, 2, 3, 3, min(50, classes), classes + 1),
-        top_p=c.pick(0.01, 0.3, 0.62, 0.9, 0.95),
-        min_p=c.pick(0.01, 0.1, 0.3),
-    )
+    temperatures, counts = [0.5, 0.7, 1.3, 2.0], [2, 3, min(50, classes), classes // 2 + 1]
+    top_p, min_p = [0.3, 0.62, 0.9, 0.95], [0.01, 0.1, 0.3]
+    if c.has("extremes"):
+        temperatures, counts = [0.02, 0.1, 1.3, 9.0], [1, max(classes - 1, 1), classes, classes + 9]
+        top_p, min_p = [0.0, 0.01, 0.99, 0.999], [1e-6, 1e-3, 1.0]
+    temperatures += [0.0] * 4 * c.has("greedy", 0.25)
+    return {
+        **option(c, "temperature", rows, *temperatures),
+        **option(c, "top_k", rows, *counts),
+        **option(c, "top_p", rows, *top_p),
+        **option(c, "min_p", rows, *min_p),
+    }
 
 
-def _seeds(c: Choices) -> dict[str, Any]:
+def seeds(c: Choices, rows: int) -> dict[str, Any]:
     """`key` is held as the integer that makes it."""
-    seed = int(c.rng.integers(2**31))
-    return (c.wanted(seed=seed) or c.wanted(key=seed)) | c.wanted(step=c.pick(0, 1, 77))
+    numbers, steps = c.rng.integers(2**30, size=rows), c.rng.choice([0, 1, 77, 4000], rows)
+    numbers[0] = c.pick(0, numbers[0])
+    found = {"seed": c.per_row(numbers.tolist(), int)} if c.wants("seed") else {}
+    found = found or c.wanted(key=int(numbers[0]))
+    c.has("two-calls", 0.4 * ("many-draws" not in c.kinds))
+    return found | ({"step": c.per_row(steps.tolist(), int)} if c.wants("step") else {})
 
 
-def _history(c: Choices, logits: np.ndarray, length: int) -> np.ndarray:
-    """With repeats and padding, and with the likeliest, the first and the last class."""
-    rows = []
-    for row in logits:
-        pool = [row.argmax(), 0, len(row) - 1, *c.rng.integers(len(row), size=3)]
-        ids = c.rng.choice(c.rng.choice(pool, c.pick(1, 2, 6)), length)
-        rows.append(np.where(np.arange(length) < c.pick(0, length // 2, length, length), ids, -1))
-    return np.stack(rows)
+def with_copies(c: Choices, case: Case) -> Case:
+    elements = sum(np.size(value) for value in case.values.values())
+    copies = max(2, min(_MOST_ROWS // len(case.data), _MOST_ELEMENTS // elements))
+    return Case(case.op, case.values, case.axes, _DEEP_ROWS if "many-draws" in c.kinds else copies)
 
 
-def _adjustments(c: Choices, logits: np.ndarray) -> dict[str, Any]:
-    allowed = c.rng.random(logits.shape) < c.pick(0.1, 0.5, 0.9)
-    allowed[np.arange(len(logits)), np.isfinite(logits).argmax(1)] = True
-    bias = c.rng.normal(0, 2, logits.shape) * (c.rng.random(logits.shape) < 0.3)
-    # No round amounts: they could make two classes tie in one precision and not in another.
-    options = c.wanted(
-        prompt=_history(c, logits, 5),
-        generated=_history(c, logits, 7),
-        repetition_penalty=c.pick(1.313, 1.871, 0.709),
-        frequency_penalty=c.pick(0.373, -0.211),
-        presence_penalty=c.pick(0.531, -0.113),
-        bias=bias.astype(np.float32),
-        bitmask=allowed,
-    )
-    has_history = "prompt" in options or "generated" in options
-    return {k: v for k, v in options.items() if has_history or not k.endswith("penalty")}
-
-
-def _copies(c: Choices, logits: np.ndarray) -> int:
-    if c.is_first_form:
-        return _DEEP_ROWS
-    return max(1, min(_MOST_ROWS // len(logits), _MOST_LOGITS // logits.size))
+def untied(c: Choices, case: Case) -> Case:
+    """Half precision makes ties of its own. No filter cuts through one unless the case has ties."""
+    for _ in range(0 if "ties" in c.kinds else 4):
+        flat = adjusted(case)
+        is_kept = np.isfinite(flat.reference("filter_logits"))
+        least = np.where(is_kept, flat.data, np.inf).min(-1, keepdims=True)
+        is_tied = ((flat.data == least) & ~is_kept).reshape(case.data.shape)
+        if not is_tied.any():
+            break
+        x = case.data.astype(np.float64)
+        step = np.maximum(np.abs(x) * float(jnp.finfo(c.dtype).eps), 2.0**-10)
+        case = case.but(logits=np.where(is_tied, x - step, x).astype(c.dtype))
+    return case
 
 
 def filter_logits(c: Choices) -> Case:
-    logits = _logits(c, *_sizes(c, c.setting(50257, 151936)))
-    return Case("filter_logits", {"logits": logits} | _filters(c, logits.shape[1]), _AXES)
+    logits = logits_for(c, *sizes(c))
+    return untied(c, Case("filter_logits", {"logits": logits} | filters(c, *logits.shape), AXES))
 
 
 def categorical(c: Choices) -> Case:
-    logits = _logits(c, *_sizes(c, c.setting(50257, 151936)))
+    logits = logits_for(c, *sizes(c))
     draws = min(_MOST_DRAWS, max(64, _MOST_NOISE // logits.size))
-    values = {"logits": logits, "num_samples": _DEEP_DRAWS if c.is_first_form else draws}
-    values |= _filters(c, logits.shape[1]) | _seeds(c) | c.wanted(return_logprobs=True)
+    values = {"logits": logits, "num_samples": _DEEP_DRAWS if "many-draws" in c.kinds else draws}
+    values |= filters(c, *logits.shape) | seeds(c, len(logits)) | c.wanted(return_logprobs=True)
     values |= c.wanted(method=c.setting("iid", "iid", "stratified", "systematic"))
     values |= c.wanted(replace=c.setting(False, True) or values.get("method", "iid") != "iid")
+    case = untied(c, Case("categorical", values, AXES))
     if values.get("replace", True):
-        return Case("categorical", values, _AXES)
-    case = Case("categorical", values, _AXES, _copies(c, logits))
+        return case
     possible = np.isfinite(case.reference("filter_logits")).sum(1).min()
-    return case.but(num_samples=int(min(3, possible)))
+    return with_copies(c, case).but(num_samples=int(min(c.setting(2, 3, 9), possible)))
 
 
-def adjust_logits(c: Choices) -> Case:
-    logits = _logits(c, *_sizes(c, 32003))
-    return Case("adjust_logits", {"logits": logits} | _adjustments(c, logits), _AXES)
-
-
-def next_token(c: Choices) -> Case:
-    logits = _logits(c, *_sizes(c, 32003))
-    values = {"logits": logits} | _adjustments(c, logits) | _filters(c, logits.shape[1]) | _seeds(c)
-    values |= c.wanted(top_logprobs=min(3, logits.shape[1]), logprobs=c.setting("raw", "processed"))
-    return Case("next_token", values, _AXES, _copies(c, logits))
-
-
-def verify_draft(c: Choices) -> Case:
-    (rows, classes), drafts = _sizes(c, 32003), c.size(1, 3)
-    logits = _logits(c, rows * (drafts + 1), classes).reshape(rows, drafts + 1, classes)
-    # A draft model is near its target.
-    near = logits[:, :-1].astype(np.float64) + c.rng.normal(0, c.pick(0.3, 1, 2), classes)
-    near = np.maximum(near - near.max(-1, keepdims=True), c.pick(-np.inf, -5))
-    probs = np.exp(near) / np.exp(near).sum(-1, keepdims=True)
-    lengths = np.array([[c.pick(drafts, drafts, c.rng.integers(drafts))] for _ in range(rows)])
-    tokens = np.where(np.arange(drafts) < lengths, near.argmax(-1), -1)
-    values = {"logits": logits, "draft_tokens": tokens} | _filters(c, classes) | _seeds(c)
-    values |= c.wanted(draft_probs=probs.astype(np.float32))
-    return Case("verify_draft", values, _AXES | {"logits": "bkv"}, _copies(c, logits))
+def logprobs(c: Choices) -> Case:
+    logits = logits_for(c, *sizes(c))
+    (rows, classes), width = logits.shape, c.setting(0, 0, 1, 5)
+    ranks = c.rng.choice([0, 0, 1, 2, 40, classes // 2, classes], (rows, max(width, 1)))
+    tokens = np.take_along_axis(np.argsort(-logits.astype("f8")), ranks.clip(max=classes - 1), 1)
+    tokens[c.rng.random(tokens.shape) < 0.2] = c.pick(0, classes - 1)
+    tokens[c.rng.random(tokens.shape) < 0.4 * c.has("padding")] = c.pick(-1, -100)
+    values = {"logits": logits, "tokens": tokens if width else tokens[:, 0]}
+    values |= filters(c, rows, classes) | c.wanted(return_entropy=True)
+    return untied(c, Case("logprobs", values, AXES))

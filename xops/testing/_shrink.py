@@ -8,31 +8,23 @@ from typing import Any
 import numpy as np
 
 from interop._extend import is_float
-from xops.testing._case import Case, parameters
+from xops.testing._case import Case
 
-# A candidate that compiles for each shape would otherwise take minutes.
-_SECONDS = 15
-_TOKEN_IDS = ("prompt", "generated", "draft_tokens")
+_TOKEN_IDS = ("prompt", "generated", "draft_tokens", "stop_tokens", "tokens")
 _COUNTS = ("max_len", "top_k", "shape", "token_lengths", "frame_lengths")
 """These stay at 1 or more."""
+_DATA = ("encodings", "frames", "x", "durations", "scores", "logits", "bias")
 _BOUNDS = ("starts", "ends", "strides", "offset", "index")
 
 Step = Callable[[Case], Iterator[Case]]
-
-
-def _without_options(case: Case, always: Collection[str]) -> Iterator[Case]:
-    # These two settle what the other arguments mean.
-    fixed = {*parameters(case.op)[0], *always, "axis", "replace"}
-    for name in [name for name in case.values if name not in fixed]:
-        yield dataclasses.replace(case, values={k: v for k, v in case.values.items() if k != name})
 
 
 def _cut(case: Case, letter: str, start: int, stop: int) -> Case | None:
     """`case` without `start:stop` of each axis called `letter`."""
     values = dict(case.values)
     for name, value in case.values.items():
-        if letter in case.axes.get(name, ""):
-            rest = np.delete(value, np.s_[start:stop], case.axes[name].index(letter))
+        if letter in case.letters(name):
+            rest = np.delete(value, np.s_[start:stop], case.letters(name).index(letter))
             values[name] = rest.tolist() if isinstance(value, list) else rest
         elif letter == "v" and name in _TOKEN_IDS:
             if ((value >= start) & (value < stop)).any():
@@ -48,7 +40,7 @@ def _cut(case: Case, letter: str, start: int, stop: int) -> Case | None:
 def _shorter(case: Case) -> Iterator[Case]:
     sizes: dict[str, int] = {}
     for name, value in case.values.items():
-        for letter, size in zip(case.axes.get(name, ""), np.shape(value), strict=False):
+        for letter, size in zip(case.letters(name), np.shape(value), strict=False):
             sizes[letter] = min(size, sizes.get(letter, size))
     for parts in (2, 4, 8, 16):
         for letter, size in sizes.items():
@@ -77,7 +69,7 @@ def _smaller_numbers(x: np.ndarray, least: int) -> Iterator[np.ndarray]:
 
 def _smaller(case: Case) -> Iterator[Case]:
     for name, value in case.values.items():
-        if name in ("durations", *_COUNTS, *_BOUNDS):
+        if name in ("durations", *_COUNTS, *_BOUNDS) and np.asarray(value).dtype != object:
             for x in _smaller_numbers(np.asarray(value), int(name in _COUNTS)):
                 yield case.but(**{name: x if isinstance(value, np.ndarray) else x.tolist()})
 
@@ -93,38 +85,56 @@ def _plainer_floats(x: np.ndarray, is_scores: bool) -> Iterator[Any]:
 
 def _plainer(case: Case) -> Iterator[Case]:
     for name, value in case.values.items():
-        if isinstance(value, np.ndarray) and is_float(value.dtype) and name != "draft_probs":
-            for x in _plainer_floats(value, name not in ("encodings", "frames", "x")):
+        if isinstance(value, np.ndarray) and is_float(value.dtype) and name in _DATA:
+            for x in _plainer_floats(value, name not in _DATA[:3]):
                 if np.array_equal(x.astype(value.dtype), value, equal_nan=True):
                     continue
                 yield case.but(**{name: x.astype(value.dtype)})
 
 
-def _lacks_frames(case: Case) -> bool:
-    if case.op != "pool_by_duration":
-        return False
-    return bool(case.values["durations"].sum(1).max() > case.data.shape[case.values.get("axis", 1)])
+def _kinds_of(case: Case) -> set[str]:
+    """Those that a case can gain as it shrinks."""
+    x, d = case.data, case.values.get("durations", np.ones((1, 1)))
+    length = x.shape[case.values.get("axis", 1)] if case.op == "pool_by_duration" else None
+    scores = (
+        np.sort(x.astype(np.float64)) if {"logits", "scores"} & set(case.values) else np.zeros(1)
+    )
+    found = {
+        "length-1": 1 in x.shape,
+        "square": len(set(x.shape)) < x.ndim,
+        "zeros": not d.all(),
+        "empty-rows": not d.any(1).all(),
+        "all-zero": not d.any(),
+        "missing-frames": length is not None and d.sum(1).max() > length,
+        "surplus-frames": length is not None and d.sum(1).max() < length,
+        "ties": (np.diff(scores) == 0).any(),
+    }
+    return {kind for kind, holds in found.items() if holds}
 
 
-def shrink(case: Case, fails: Callable[[Case], bool], always: Collection[str]) -> Case:
-    """`fails` was last true of the case that is returned, if of any."""
-    deadline, lacked = time.monotonic() + _SECONDS, _lacks_frames(case)
+def shrink(
+    case: Case, fails: Callable[[Case], bool], others: Collection[str], seconds: float
+) -> Case:
+    """`fails` was last true of the case that is returned, if of any.
+
+    It gains none of the `others`, which are kinds that would hide the fault at hand.
+    """
+    deadline = time.monotonic() + seconds
+    avoided = {*others, "missing-frames"} - _kinds_of(case)
 
     def improve(case: Case, step: Step) -> Case:
         for simpler in step(case):
             if time.monotonic() > deadline:
                 break
-            # Missing frames are a hard case of their own, and would hide the fault at hand.
-            if _lacks_frames(simpler) <= lacked and fails(simpler):
+            if not avoided & _kinds_of(simpler) and fails(simpler):
                 return simpler
         return case
 
-    steps: list[Step] = [lambda case: _without_options(case, always), _shorter, _smaller]
     for _ in range(2):
         before = None
         while case is not before:
             before = case
-            for step in steps:
+            for step in (_shorter, _smaller):
                 while (simpler := improve(case, step)) is not case:
                     case = simpler
         case = improve(case, _plainer)

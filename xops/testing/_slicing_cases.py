@@ -1,23 +1,30 @@
-"""Cases of the slicing ops: negative, open and huge bounds, and axes of length 1."""
+"""Cases of the slicing ops."""
 
 import math
 
 import numpy as np
 
-from xops.testing._case import Case, Choices
-
-_INT32_MAX = 2**31 - 1
+from xops.testing._case import Case
+from xops.testing._choices import Choices
 
 
 def _data(c: Choices) -> np.ndarray:
-    a, b, d = (c.size(3, 7) for _ in range(3))
-    shapes = [(a, b), (a,), (a, 1, b), (a, b, d), (1,), (2, a, 1, b), (c.size(2100, 3000),), (1, a)]
-    return c.floats(*shapes[c.kind])
+    sizes = c.form.permutation(range(3, 8)).tolist()[: c.setting(1, 2, 2, 3, 3, 4)]
+    axis = c.size(0, len(sizes) - 1)
+    kind = c.one_of(*("plain", "length-1", "square", "plain", "long-rows") * 2)
+    long = c.size(2100, 3000) if len(sizes) > 2 else 70_001
+    sizes[axis] = {"length-1": 1, "long-rows": long}.get(kind, sizes[axis])
+    return c.floats(*(sizes[:1] * len(sizes) if kind == "square" else sizes))
 
 
-def _bound(c: Choices, size: int) -> int:
-    inside = c.rng.integers(-size, size, 6).tolist()
-    return c.pick(*inside, 0, -1, size, -size, -size - 1, -size - 2, _INT32_MAX, -_INT32_MAX)
+def _bound(c: Choices, size: int) -> int | None:
+    bounds: list[int | None] = [0, size - 1, size, *c.rng.integers(size, size=3).tolist()]
+    if c.has("negative", 0.75):
+        bounds += [-1, -size, *c.rng.integers(-size, 0, 3).tolist()]
+    if c.has("out-of-range", 0.7):
+        far = [size + 1, size + 2, 2 * size, 2**31 - 1]
+        bounds += [*far, 2**63 - 1, *(-bound for bound in far if "negative" in c.kinds)]
+    return c.pick(*bounds, *[None] * 4 * c.has("open-bounds"))
 
 
 def strided_slice(c: Choices) -> Case:
@@ -25,41 +32,45 @@ def strided_slice(c: Choices) -> Case:
     axes = c.rng.permutation(x.ndim)[: c.rng.integers(1, x.ndim + 1)].tolist()
     starts, ends, strides = [], [], []
     for axis in axes:
-        size, stride = x.shape[axis], c.pick(1, 1, 2, 3, -1, -1, -2, -3)
+        size = x.shape[axis]
+        sign = c.pick(1, -1, -1) if c.has("negative-strides", 0.65) else 1
+        stride = sign * c.pick(1, 1, 2, 2, 3, size + 1)
         # Most random bounds give nothing, which hides every other fault.
-        for _ in range(c.pick(1, 9, 9, 9)):
+        for _ in range(1 if c.has("empty", 0.45) else 30):
             start, end = _bound(c, size), _bound(c, size)
             if range(size)[start:end:stride]:
                 break
         starts.append(start)
         ends.append(end)
         strides.append(stride)
-    axes = [axis - c.pick(0, 0, x.ndim) for axis in axes]
+    axes = [axis - c.pick(0, x.ndim) * c.has("negative", 0.75) for axis in axes]
     bounds = {"axes": axes, "starts": starts, "ends": ends, "strides": strides}
     letters = {"x": "ijkl"[: x.ndim], **dict.fromkeys(bounds, "a")}
-    return Case("strided_slice", {"x": x, **bounds}, letters)
+    return Case("strided_slice", {"x": x, **bounds} | c.wanted(copy=True), letters)
 
 
 def as_strided(c: Choices) -> Case:
     x = _data(c)
     shape = [c.size(1, 4) for _ in range(c.size(1, 3))]
-    strides, room, signs = [], x.size - 1, c.pick((1,), (1,), (1, -1))
+    shape[-1] *= c.setting(1, 100) if "long-rows" in c.kinds else not c.has("empty", 0.1, True)
+    strides, room = [], x.size - 1
     for size in shape:
         most = room // max(size - 1, 1)
         stride = min(most, c.pick(0, 1, 1, 2, 3, math.isqrt(most), most))
-        room -= stride * (size - 1)
-        strides.append(stride * c.pick(*signs))
-    below = sum(
-        -stride * (size - 1) for size, stride in zip(shape, strides, strict=True) if stride < 0
-    )
-    offset = below + c.pick(0, room, int(c.rng.integers(room + 1)))
-    values = {"x": x, "shape": shape, "strides": strides, "offset": offset}
+        room -= stride * max(size - 1, 0)
+        strides.append(stride * (c.pick(1, -1) if c.has("negative-strides") else 1))
+    reaches = [stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True)]
+    offset = -sum(min(r, 0) for r in reaches) + c.pick(0, room, int(c.rng.integers(room + 1)))
+    values = {"x": x, "shape": shape, "strides": strides, "offset": offset} | c.wanted(copy=True)
     return Case("as_strided", values, {"x": "ijkl"[: x.ndim], "shape": "a", "strides": "a"})
 
 
 def select(c: Choices) -> Case:
     x = _data(c)
-    dim = int(c.rng.integers(-x.ndim, x.ndim))
+    dim = int(c.rng.integers(x.ndim))
     size = x.shape[dim]
-    index = c.pick(0, -1, size - 1, -size, *c.rng.integers(-size, size, 3).tolist())
-    return Case("select", {"x": x, "dim": dim, "index": index}, {"x": "ijkl"[: x.ndim]})
+    index = c.pick(0, size - 1, *c.rng.integers(size, size=2).tolist())
+    if c.has("negative", 0.6):
+        dim, index = dim - c.pick(0, x.ndim), index - c.pick(0, size, size)
+    values = {"x": x, "dim": dim, "index": index} | c.wanted(copy=True)
+    return Case("select", values, {"x": "ijkl"[: x.ndim]})

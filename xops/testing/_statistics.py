@@ -13,13 +13,15 @@ from xops.testing._outcome import Mismatch
 
 
 class Distribution(NamedTuple):
-    p: np.ndarray
-    possible: np.ndarray
-    """The classes that may be drawn at all."""
-    slack: float
+    logp: np.ndarray
+    slack: float = 0
     """The mass of the classes that rounding may keep or drop."""
-    rounding: float
+    rounding: float = 0
     """By what share of itself a probability may be off."""
+
+    @property
+    def p(self) -> np.ndarray:
+        return np.exp(self.logp)
 
 
 def _log_tail(hits: np.ndarray, draws: int, p: np.ndarray, slack: float, rounding: float) -> Any:
@@ -85,7 +87,7 @@ class Evidence:
 
 def check_possible(draws: np.ndarray, of: Distribution, where: str) -> None:
     inside = (draws >= 0) & (draws < len(of.p))
-    wrong = draws[~(inside & of.possible[np.where(inside, draws, 0)])]
+    wrong = draws[~(inside & (of.logp[np.where(inside, draws, 0)] > -np.inf))]
     if wrong.size:
         detail = f"{where} gave class {wrong[0]}, which has no probability"
         shares = np.bincount(draws[inside], minlength=len(of.p)) / draws.size
