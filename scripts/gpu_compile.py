@@ -94,7 +94,7 @@ def _cases() -> Iterator[Case]:
     yield Case("eager: expand", xops.expand, (x, d), 9, 0, 2)
     yield Case("eager: expand, unchecked", expand, (x, d), 9, 0, 2)
     yield Case("eager: its gradient", _gradient, (frames, x, d), 11, 0, 2)
-    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 14, 0, 24, True)
+    yield Case("eager: its gradient, deterministic", _gradient, (frames, x, d), 15, 0, 24, True)
     yield Case(
         "eager: expand (B, C, T)", lambda x, d: xops.expand(x, d, axis=2), (across, d), 9, 0, 2
     )
@@ -110,7 +110,7 @@ def _cases() -> Iterator[Case]:
     yield Case("eager: pool, deterministic", xops.pool_by_duration, (frames, d), 6, 0, 24, True)
     yield Case("eager: alignment", xops.alignment, (d,), 9, 0, 2, True)
     yield Case("eager: scale", lambda d: xops.scale_durations(d, 1.3), (d,), 3, 0, 2)
-    yield Case("eager: scale, total", lambda d: xops.scale_durations(d, total=999), (d,), 200, 0, 2)
+    yield Case("eager: scale, total", lambda d: xops.scale_durations(d, total=999), (d,), 80, 0, 2)
     yield Case("eager: gaussian", gaussian, (x, d), 11, 0, 120, needs_xla=True)
     yield Case("eager: select", lambda x: xops.select(x, 1, 7), (x,), 1, 0, 2)
     sliced = ([0, 1], [1, None], [None, None], [2, -3])
@@ -157,7 +157,7 @@ def _sampling_cases() -> Iterator[Case]:
     scored = (_filled(0, 500, 50257, dtype="bfloat16"), _filled(7, 500, dtype="int64"))
     yield Case("eager: logprobs", xops.logprobs, scored, 12, 0, 4, True)
     yield Case("eager: logprobs, backward", pull_back, scored, 12, 0, 4, True)
-    yield Case("eager: bans", ban, (logits, history), 20, 0, 12, True)
+    yield Case("eager: bans", ban, (logits, history), 30, 0, 4, True)
     both = draw(top_k=50, top_p=0.9)
     yield Case("jit: categorical", draw(), (logits,), 10, 0, 4, reads=3)
     # 67 MB are the adjusted logits.

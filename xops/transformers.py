@@ -44,7 +44,7 @@ class Sampler(LogitsProcessor):
             raise TypeError(f"{own[0]} was given, but Sampler finds it itself. Leave it out.")
         inspect.signature(next_token).bind(None, **options)
         self._pad_token_id = pad_token_id
-        self._options = options | {"logprobs": None, "top_logprobs": 0}
+        self._options: dict[str, Any] = options | {"logprobs": None, "top_logprobs": 0}
         self._needs_history = any(options.get(name) is not None for name in PENALTIES + BANS)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import enum
 import statistics
 from typing import Any
 
-Result = Row = dict[str, Any]
+Result = dict[str, Any]
+Row = dict[str, Any]
 
 # Of all the cores' time, the most that other programs may have taken.
 _MOST_LOAD = 0.2

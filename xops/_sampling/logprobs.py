@@ -106,7 +106,7 @@ def _plan(args: ScoreArgs, route: Route) -> Planned:
     x, tokens = batch.data, batch.call.arrays[-1]
     if route is Route.TRACE and args.check and type(x) is type(tokens) is np.ndarray:
         is_read = (tokens >= 0).any(tuple(range(x.ndim - 1, tokens.ndim))) | args.return_entropy
-        checks.refuse_before_tracing(np.where(is_read[..., None], x, 0), False, None)
+        checks.refuse_before_tracing(np.where(np.expand_dims(is_read, -1), x, 0), False, None)
     return planned(batch, route)
 
 

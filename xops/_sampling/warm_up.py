@@ -181,7 +181,7 @@ class _SmallerCalls:
             for width in _ends(max(n or 0 for n in np.array(counts, object).flat)):
                 yield {"top_logprobs": np.full(count, width)}
         if _checks.rank_of(tokens) == self._data.ndim:
-            for width in _ends(np.shape(tokens)[-1]):
+            for width in _ends(self._values["tokens"].shape[-1]):
                 yield {"tokens": self._zeros("tokens", count, (width,))}
 
     def _ids(self, name: str, count: int) -> Iterator[Changes]:

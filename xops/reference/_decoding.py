@@ -112,7 +112,7 @@ def adjust_logits(
         is_valid = bool(repetition > 0 and np.isfinite([repetition, frequency, presence]).all())
         if prompt is None and generated is None:
             is_valid = (repetition, frequency, presence, sizes[row]) == (1, 0, 0, 0)
-        is_valid &= fewest[row] == 0 if stop_tokens is None else fewest[row] >= 0
+        is_valid &= bool(fewest[row] == 0 if stop_tokens is None else fewest[row] >= 0)
         if not (is_valid and 0 <= sizes[row] <= 128):
             if check:
                 raise ValueError(f"Row {row} has an option that is out of range, or idle.")

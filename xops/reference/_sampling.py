@@ -92,7 +92,9 @@ def logprobs(
             entropy[row] = -sum(np.exp(logp[logp > -np.inf]) * logp[logp > -np.inf])
             # An id below the vocabulary reads the first entry, and one above it the last.
             found[row] = np.r_[0, logp, np.nan][ids[row].astype(int).clip(-1, len(logp)) + 1]
-    results = [r.astype(result_type(given)) for r in (found, entropy)[: 1 + return_entropy]]
+    results: list[np.ndarray] = [
+        r.astype(result_type(given)) for r in (found, entropy)[: 1 + return_entropy]
+    ]
     if check and any(np.isnan(result).any() for result in results):
         raise ValueError("A row has NaN, +inf or no mass, or a token is outside the vocabulary.")
     return tuple(results) if return_entropy else results[0]

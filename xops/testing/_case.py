@@ -41,7 +41,7 @@ class Case:
 
     def letters(self, name: str) -> str:
         """An option may have fewer axes than it could."""
-        return self.axes.get(name, "")[: np.ndim(self.values.get(name))]
+        return self.axes.get(name, "")[: np.ndim(self.values.get(name, 0))]
 
     def but(self, **values: Any) -> "Case":
         return dataclasses.replace(self, values={**self.values, **values})

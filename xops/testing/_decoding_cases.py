@@ -74,7 +74,7 @@ def _request(c: Choices, logits: np.ndarray) -> tuple[dict[str, Any], dict[str, 
         options |= sampling.option(c, "min_tokens", rows, *fewest)
     options |= c.wanted(bitmask=_bitmask(c, logits.shape))
     shared = {"bias": "bv", "stop_tokens": "bs"}
-    return options, _AXES | {k: v[-np.ndim(options.get(k)) :] for k, v in shared.items()}
+    return options, _AXES | {k: v[-np.ndim(options.get(k, 0)) :] for k, v in shared.items()}
 
 
 def adjust_logits(c: Choices) -> Case:

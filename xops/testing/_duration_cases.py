@@ -127,7 +127,7 @@ def gaussian_expand(c: Choices) -> Case:
     x, letters, axis = _laid_out(c, c.floats(rows, tokens, channels, special=False), "btc")
     # In quarters, whose running sums are exact in float32.
     parts = 4 if c.has("fractions", 0.6) else 1
-    total = max(parts * frames - c.rng.integers(parts), min(tokens, parts * frames))
+    total = max(parts * frames - int(c.rng.integers(parts)), min(tokens, parts * frames))
     durations = (_durations(c, rows, tokens, total) / parts).astype(np.float32)
     options = c.wanted(
         delta=c.pick(0.002, 0.02, 0.1, 0.5),
