@@ -31,6 +31,7 @@ for array in (np.array, jax.numpy.array):
     assert xops.next_token(logits, temperature=0, seed=0).token.tolist() == [1]
     drafted = xops.verify_draft(array([[[1.0, 3.0], [3.0, 1.0]]]), seen, temperature=0, seed=0)
     assert drafted[0].tolist() == [[1, 0]]
+    assert xops.logprobs(logits, seen, top_k=1).tolist() == [[0]]
     assert xops.nn.LengthRegulator(2)(x, d).tolist() == [1, 1]
     assert interop.wrap(jax.numpy.sum)(x) == 4
 

@@ -54,7 +54,13 @@ def remembered(make: Callable[..., T], signature: Hashable, *args: Any) -> T:
 
 
 def clear_cache() -> None:
-    """Frees xops's compiled programs, plans and the memory that it holds. Results stay valid."""
+    """Frees xops's compiled programs, plans and the memory that it holds. Results stay valid.
+
+    Without it, xops keeps at most 2,048 programs, within an estimated 2 GiB, an eighth of memory,
+    and on Linux half of the process's free memory maps. On the CPU it also keeps up to 64 buffers
+    of dropped results, within 2 GiB and a sixteenth of memory: a fresh buffer costs more in page
+    faults than an op does. Programs on disk stay.
+    """
     _streams.release(wait=True)
     for cache in _caches:
         cache.cache_clear()

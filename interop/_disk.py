@@ -1,5 +1,6 @@
 """Compiled programs on disk, so that a later process neither traces nor compiles them.
 
+An entry is tied to xops's source, JAX's version and settings, and the kind of CPU or GPU.
 Whatever goes wrong here costs a compile, and nothing else.
 """
 

@@ -57,6 +57,11 @@ def warm_up(op: Callable[..., Any], *args: Any, **options: Any) -> int:
     later call with the same option names, dtypes, and classes or channels then compiles nothing,
     whatever its values. If the data needs a gradient, that covers the backward pass. Nothing is
     computed, and no generator advances.
+
+    These are other forms, with programs of their own: another device; an empty tensor; no batch
+    axis; one value in place of one for each row; on a GPU, a list in place of a tensor, or data
+    that starts off a 16-byte boundary; another width of mask or `num_samples`; another
+    `top_logprobs`, unless there is one for each row; logits of over 1 GB.
     """
     ops = (*_DURATION_OPS, *sampling.OPS)
     if not any(op is known for known in ops):

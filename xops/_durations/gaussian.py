@@ -63,7 +63,7 @@ def gaussian_expand(
     array([0.01, 0.45, 6.08, 9.81])
 
     A token's centre is its running sum less half its duration. A row has `ceil(total)` frames,
-    then zeros.
+    with the total rounded to float32 first, and then zeros.
 
     Args:
         encodings: Real floats, shaped as in `expand`.

@@ -66,8 +66,10 @@ def scale_durations(
         scale: A number, one for each row `(*batch,)`, or one for each token `(*batch, T)`.
         rounding: "half_even" (ESPnet, PaddleSpeech, Transformers), "half_up" (NeMo), "ceil"
             (VITS), or "cumulative", which rounds the running sum so that the total never drifts.
+            That sum is the float32 nearest to the exact one, and so the same on every device.
         min_duration: Applies last, to tokens whose input is above 0, so padding stays padding.
-            With "cumulative", the frames come from the row's other tokens, if they have enough.
+            With "cumulative", the frames come from the tokens that follow, or at the row's end from
+            those before, if they have enough.
         total: The frames that a row is to have: a number, or one for each row. Each token above 0
             gets `min_duration`, and the rest is shared in proportion to `durations * scale`, by
             cumulative rounding whatever `rounding` is.

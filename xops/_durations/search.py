@@ -63,7 +63,8 @@ def monotonic_durations(
     array([2, 1])
 
     Frames take tokens in order, and every real token gets at least one. Among equal paths, later
-    tokens get the frames, as in VITS. There is no gradient.
+    tokens get the frames, as in VITS. There is no gradient. It takes a bit for each cell and,
+    outside jit, a padded float32 copy of the scores: on the CPU, of about 1,000 tokens at a time.
 
     Args:
         scores: `(*batch, L, T)`, each frame's log-likelihood under each token. `-inf` forbids a
@@ -71,8 +72,8 @@ def monotonic_durations(
         token_lengths: Each row's real tokens, or one number for all. The others get 0.
         frame_lengths: Each row's real frames, likewise. What lies outside the lengths is ignored.
         check: If False, or under a trace, a row gives zeros where it would raise: for NaN or
-            `+inf`, a length out of range, fewer frames than tokens, or no allowed path. A trace
-            still raises for lengths that are not traced.
+            `+inf`, sums that overflow, a length out of range, fewer frames than tokens, or no
+            allowed path. A trace still raises for lengths that are not traced.
     """
     return apply(SEARCH, SearchArgs(scores, token_lengths, frame_lengths, check))[0]
 

@@ -70,7 +70,8 @@ def adjust_logits(
         bias: An array that broadcasts to the logits, a dict from token id to value, or a list of
             one dict or None for each row.
         bitmask: int32 `(*batch, ceil(V / 32))`, as xgrammar makes it. Class `i` is allowed if bit
-            `i % 32` of word `i // 32` is set. In a list of masks, None allows every class.
+            `i % 32` of word `i // 32` is set. In a list of masks, None allows every class. Classes
+            past a shorter mask's end are forbidden, and surplus words are ignored.
         no_repeat_ngram_size: Bans each token that would repeat an n-gram of this size, at most
             128, in `prompt` and then `generated`. A number, or one for each row.
         min_tokens: Bans `stop_tokens` while `generated` has fewer tokens than this.

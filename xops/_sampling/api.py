@@ -157,7 +157,8 @@ def filter_logits(
 
     The filters apply in this order. Each is a number, or one for each row with as many axes as the
     batch. None turns it off, for a row too.
-    Among equal classes the lower id counts as the likelier, so top-k keeps exactly `k`.
+    Among equal classes the lower id counts as the likelier, so top-k keeps exactly `k`. A bad
+    option that is traced makes its row NaN.
 
     Args:
         logits: Classes on the last axis. NaN and +inf stay, for `categorical` to refuse.

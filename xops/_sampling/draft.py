@@ -98,7 +98,7 @@ def verify_draft(
             one past the target's vocabulary is rejected.
         draft_probs: `(*batch, K, classes)`, the weights that the drafts were drawn from, after any
             filter. The drafter may have more or fewer classes than the target. None is for drafts
-            that were made without sampling.
+            that were made without sampling. A draft of weight 0 is an error.
         bitmask: `(*batch, K + 1, words)`, one for each position.
         stop_tokens: Nothing is returned after the first of these.
         return_logprobs: Adds a third result: each token's log-probability under the logits as

@@ -119,6 +119,13 @@ def in_whole_blocks(x: Array, probs: bool = False) -> Array:
     return jnp.pad(real(x), padding, constant_values=0 if probs else -jnp.inf)
 
 
+def _stored(row: Array) -> Array:
+    """`row`, written to so that XLA stores it. A pass that slices it out itself is not vectorised,
+    and takes eight times as long.
+    """
+    return lax.dynamic_update_slice(row, lax.optimization_barrier(row[:1]), (0,))
+
+
 def each_row(
     fn: Callable[..., T], x: Array, options: Options, *rest: Any, may_stop: Steps | None = None
 ) -> T:
@@ -137,9 +144,8 @@ def each_row(
 
     def one_by_one() -> T:
         """For the CPU, so that each row stays in cache and stops early."""
-        results = lax.map(
-            one, jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(batch) :]), mapped)
-        )
+        rows = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(batch) :]), mapped)
+        results = lax.map(lambda own: one([_stored(own[0]), *own[1:]]), rows)
         return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), results)
 
     if not (may_stop and may_stop.branches and batch and x.shape[-1] >= LONG_ROW):

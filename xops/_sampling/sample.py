@@ -91,9 +91,7 @@ def draw(
     else:
         # The way to draw many depends on the row's length, which must then stay as it is.
         one_row = functools.partial(_draw_many, probs=probs, steps=steps, draws=draws)
-        drawn = each_row(
-            one_row, x, options, streams, may_stop=steps if options.top_p is not None else None
-        )
+        drawn = each_row(one_row, x, options, streams, may_stop=steps)
     return drawn.reshape(shape).astype(index_dtype())
 
 

@@ -41,7 +41,8 @@ def select(x: Tensor, dim: int, index: int, *, copy: bool | None = True) -> Tens
     >>> xops.select(np.arange(6).reshape(2, 3), 1, -1)
     array([2, 5])
 
-    An index out of range is an `IndexError`; a traced one is filled as by JAX's `mode="fill"`.
+    An index out of range is an `IndexError`; a traced one is filled as by JAX's `mode="fill"`,
+    with NaN, the lowest signed or highest unsigned integer, or True.
     `copy` is as in `strided_slice`.
     """
     adapter = None if copy is True else views.viewer(x, copy)

@@ -2,6 +2,7 @@
 
 TensorRT has no scatter that adds. Differences of a running sum would lose precision along the row,
 and carry one NaN into every later token, as a matmul would. Here a token adds its own frames alone.
+That reads each frame once, and about 60 more rows for each token, plus one for every 4,096 frames.
 """
 
 from typing import Any
