@@ -3,8 +3,8 @@
 import contextlib
 import math
 import sys
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 
@@ -17,7 +17,18 @@ _BYTES_PER_CHARACTER = 24
 
 Options = dict[str, Any]
 
+T = TypeVar("T")
+
 _refused: set[tuple[str, Any]] = set()
+_platform = jax.make_user_context()
+"""That of the program being traced, or None in a caller's trace. JAX's caches tell them apart."""
+
+
+def by_platform(*, cpu: Callable[[], T], default: Callable[[], T]) -> T:
+    """`lax.platform_dependent`. Where the platform is known, only its own side is traced."""
+    if _platform.value is None:
+        return jax.lax.platform_dependent(cpu=cpu, default=default)
+    return cpu() if _platform.value == "cpu" else default()
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
@@ -81,14 +92,19 @@ class Program:
                 raise unsupported_dtype(spec.dtype)
         self._body, self._specs, self._x64 = jax.jit(fn, inline=True), list(specs), x64
         self._device, self._path = device, _disk.path_for((*key, device)) if key else None
-        with self._settings():
+        with self._settings(device.platform):
             self._stored = _disk.load(self._path, device) if self._path else None
             outputs = self._stored[0].out_info if self._stored else self._body.eval_shape(*specs)
         self.outputs = list(outputs)
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
-        with apart_from_caller(self._x64), jax.set_mesh(None), usual_promotion():
+    def _settings(self, platform: str) -> Iterator[None]:
+        with (
+            apart_from_caller(self._x64),
+            jax.set_mesh(None),
+            usual_promotion(),
+            _platform(platform),
+        ):
             yield
 
     def build(
@@ -101,7 +117,7 @@ class Program:
         def xops_kernel(*arrays: Any) -> Any:
             return self._body(*arrays[:count])
 
-        with self._settings():
+        with self._settings(device.platform):
             lowered = jax.jit(
                 xops_kernel,
                 in_shardings=sharding,

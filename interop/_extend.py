@@ -2,6 +2,7 @@
 
 from interop._adapters.marks import entry_point
 from interop._cache import bounded, clear_cache, remembered
+from interop._compile import by_platform
 from interop._convert import to
 from interop._cpu import pooled_rows, rehearsed, run_on_cpu
 from interop._derivatives import pull_back
@@ -89,6 +90,7 @@ __all__ = [
     "apply",
     "array_at",
     "bounded",
+    "by_platform",
     "clear_cache",
     "dtype_name",
     "entry_point",

@@ -83,7 +83,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     # Unless they were asked for, over a thousand skips would hide those that matter.
-    for mark in ["compiler"] if native.reaches("jax", "gpu") else ["compiler", "gpu"]:
+    for mark in ["compiler", "slow", *([] if native.reaches("jax", "gpu") else ["gpu"])]:
         if mark not in config.getoption("markexpr"):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
             items[:] = [item for item in items if not item.get_closest_marker(mark)]

@@ -13,7 +13,10 @@ import xops
 from interop._compile import Program
 
 # name: (quick, usual)
-_OPTIONS = {"xla_backend_optimization_level": (0, 3)}
+_OPTIONS = {
+    "xla_backend_optimization_level": (0, 3),
+    "xla_cpu_parallel_codegen_split_count": (1, 32),
+}
 if jax.__version_info__ < (0, 11):
     _OPTIONS["xla_cpu_use_fusion_emitters"] = (False, True)
 

@@ -5,8 +5,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-import threading
-from unittest import mock
 
 import jax
 import numpy as np
@@ -16,6 +14,7 @@ from harness import ROOT, native
 from harness.native import BFLOAT16, values
 
 from interop._adapters import numpy as numpy_adapter
+from interop._compile import Program
 from interop._dispatch import apply
 from interop._launch import launcher, xla
 from interop._launch.program import DeviceProgram
@@ -25,8 +24,6 @@ DTYPES = [
     np.dtype(name) for name in ["?", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
 ] + [BFLOAT16]
 
-
-_PATCHING = threading.RLock()
 
 device = "cpu"
 """Where `tensor` puts things."""
@@ -57,15 +54,7 @@ def move_to(monkeypatch, target, frameworks):
 
 
 def use_gpu_branches_on_the_device_path(monkeypatch):
-    def traced(self, *args, build=DeviceProgram.__init__):
-        # `warm_up` compiles on several threads, and one's patch would outlast another's.
-        with (
-            _PATCHING,
-            mock.patch("jax.lax.platform_dependent", lambda *a, default, cpu: default(*a)),
-        ):
-            build(self, *args)
-
-    monkeypatch.setattr(DeviceProgram, "__init__", traced)
+    monkeypatch.setattr(DeviceProgram, "_settings", lambda self, _: Program._settings(self, "gpu"))
 
 
 def spy_on_programs(monkeypatch):

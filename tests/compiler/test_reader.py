@@ -34,7 +34,8 @@ HEADLINES = {
 
 
 def built(fn, *arrays):
-    program = Program(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], True, None)
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    program = Program(fn, specs, True, h100.device())
     return program, program.build(h100.device(), launcher.OPTIONS)
 
 

@@ -5,6 +5,7 @@ from support import run
 
 
 @pytest.mark.script
+@pytest.mark.slow
 @pytest.mark.needs("torch", "paddle", "tensorflow", "onnxruntime", "onnxscript", "tensorrt_rtx")
 def test_the_example_ships_every_format():
     said = run("scripts/examples/deploy.py", uses_tensorflows_xla=True)

@@ -26,8 +26,6 @@ from interop._op import Route
 from xops import _buckets, reference
 from xops._durations.expand import EXPAND, ExpandArgs
 
-CPU_BRANCHES = DeviceProgram.__init__
-
 
 def ragged(count, channels=64):
     rng = np.random.default_rng(0)
@@ -229,7 +227,7 @@ def test_peak_memory_against_the_exact_program(device_path, monkeypatch, op, mos
     x = aligned_empty((33 * 65 * 256 + 4,), np.dtype("f4"))[4:].reshape(33, 65, 256)
     x[...], d = 1, np.full((33, 65), 7, "i4")
     # The CPU's compiler is the one that is asked, so it gets the CPU's branches.
-    monkeypatch.setattr(DeviceProgram, "__init__", CPU_BRANCHES)
+    monkeypatch.delattr(DeviceProgram, "_settings")
     launched = spy_on_programs(monkeypatch)
     assert op(x, d).nbytes >= 16 << 20
     assert peak(launched[0].executable) <= most * peak(jax.jit(op).lower(x, d).compile())

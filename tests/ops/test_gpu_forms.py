@@ -1,6 +1,7 @@
 """The forms that only a GPU picks: its side of each branch, and sums with no atomics."""
 
 import contextlib
+import functools
 import re
 import sys
 from pathlib import Path
@@ -26,17 +27,20 @@ JAX_FLAG = "--xla_gpu_exclude_nondeterministic_ops=true"
 
 @pytest.mark.host_only
 def test_the_gpu_side_of_every_branch(monkeypatch):
-    taken, either_side = set(), jax.lax.platform_dependent
-    # The device path, without the suite's own choice of the GPU's side.
-    monkeypatch.undo()
-    monkeypatch.setattr(_dispatch, "device_path_on_cpu", True)
+    taken = set()
 
-    def gpu_side(*args, default, cpu):
+    def gpu_side(*, default, cpu):
         taken.add((Path(sys._getframe(1).f_code.co_filename), sys._getframe(1).f_lineno))
-        return default(*args)
+        return default()
 
+    logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
+    filters = [{}, {"top_p": 0.3}, {"top_k": 40}]
+    on_the_cpu = [xops.categorical(logits=logits, seed=0, **options) for options in filters]
+    monkeypatch.setattr(_dispatch, "device_path_on_cpu", True)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("xops._") and hasattr(module, "by_platform"):
+            monkeypatch.setattr(module, "by_platform", gpu_side)
     xops.clear_cache()
-    monkeypatch.setattr(jax.lax, "platform_dependent", gpu_side)
     frames = RNG.integers(-9, 9, (3, LENGTH, 4)).astype("f4")
     expected = reference.pool_by_duration(frames, DURATIONS)
     for pool in (xops.pool_by_duration, jax.jit(lambda *a: xops.pool_by_duration(*a))):
@@ -44,26 +48,17 @@ def test_the_gpu_side_of_every_branch(monkeypatch):
     assert_close(xops.pool_by_duration(frames.mT, DURATIONS, axis=-1), expected.mT)
     scores = RNG.integers(-3, 3, (2, 70, 9)).astype("f4")
     assert_same(xops.monotonic_durations(scores), reference.monotonic_durations(scores))
-    logits = (RNG.normal(size=(5, 8200)) * 3).astype("f4")
-    for options in ({}, {"top_p": 0.3}):
-        traced = jax.jit(lambda x, options=options: xops.categorical(logits=x, seed=0, **options))
-        assert_close(traced(logits), xops.categorical(logits=logits, seed=0, **options), 0)
+    for options, draws in zip(filters, on_the_cpu, strict=True):
+        draw = functools.partial(xops.categorical, seed=0, **options)
+        assert_same(draw(logits=logits), draws)
+        assert_close(jax.jit(draw)(logits=logits), draws, 0)
     assert_close(xops.filter_logits(logits, top_p=0.3), reference.filter_logits(logits, top_p=0.3))
     nucleus = {"top_k": 40, "top_p": 0.3}
     assert_close(xops.filter_logits(logits, **nucleus), reference.filter_logits(logits, **nucleus))
     bans = {"prompt": RNG.integers(0, 3, (5, 30)), "no_repeat_ngram_size": 3}
     assert_same(xops.adjust_logits(logits, **bans), reference.adjust_logits(logits, **bans))
-    for options in ({"top_p": 0.3}, {"top_k": 40}):
-        monkeypatch.setattr(jax.lax, "platform_dependent", gpu_side)
-        got = xops.categorical(logits=logits, seed=0, **options)
-        xops.clear_cache()
-        monkeypatch.setattr(jax.lax, "platform_dependent", either_side)
-        assert_same(got, xops.categorical(logits=logits, seed=0, **options))
-    xops.clear_cache()
     branches = [
-        p
-        for p in ROOT.glob("xops/**/*.py")
-        for _ in re.findall(r"\.platform_dependent", p.read_text())
+        p for p in ROOT.glob("xops/**/*.py") for _ in re.findall(r"by_platform\(", p.read_text())
     ]
     assert sorted(path for path, _ in taken) == sorted(branches)
 

@@ -20,7 +20,6 @@ from interop._op import Route
 from xops import reference
 from xops._durations import search
 
-CPU_BRANCHES = DeviceProgram.__init__
 RNG = np.random.default_rng(0)
 # Small whole numbers add up exactly in any precision, and tie often.
 SCORES = RNG.integers(-2, 1, (8, 70, 40)).astype("f4")
@@ -46,7 +45,7 @@ EXPECTED = np.array(list(map(looped, SCORES, TOKENS, FRAMES)))
 @pytest.fixture(autouse=True)
 def rolled(placement, monkeypatch):
     """The GPU's unrolled form is slow to compile on the CPU, so one test alone takes it."""
-    monkeypatch.setattr(DeviceProgram, "__init__", CPU_BRANCHES)
+    monkeypatch.delattr(DeviceProgram, "_settings")
 
 
 def traced(scores, tokens, frames):
@@ -88,8 +87,7 @@ def test_it_equals_a_plain_loop_whatever_lies_outside_the_lengths(framework, pat
 
 
 @pytest.mark.host_only
-def test_the_form_for_a_gpu(device_path, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda default, cpu: default())
+def test_the_form_for_a_gpu(device_path):
     got = xops.monotonic_durations(
         aligned_copy(SCORES[:3]), token_lengths=7, frame_lengths=FRAMES[:3]
     )

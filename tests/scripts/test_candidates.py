@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from benchmarks import candidate, race, suite
+from benchmarks import answers, candidate, race, suite
 from benchmarks.cases import Settings
 from crosschecks import peers
 from harness import candidates
@@ -60,7 +60,8 @@ def test_the_benchmark_checks_a_function_and_then_races_it(file, name, status, n
     options = [f"--candidate={file}:{name}", "--shape=2x5x8", "--seconds=0", f"--json={file}.json"]
     printed = run("scripts/bench.py", *QUICK, *options, status=status)
     assert ("differs from xops.reference.expand" in printed) == bool(status)
-    assert (f"{name} is " in printed) == (note is None)
+    # Other tests run meanwhile, so there may be no verdict.
+    assert (f"{name} is " in printed or answers.BUSY in printed) == (note is None)
     rows = json.loads(file.with_suffix(".py.json").read_text())["cases"][0]["rows"]
     (row,) = (row for row in rows if row["name"] == name)
     assert (row["framework"], row["note"], row["median"] is None) == ("numpy", note, bool(note))

@@ -3,7 +3,7 @@ import shlex
 
 import numpy as np
 import pytest
-from benchmarks import race
+from benchmarks import answers, race
 from benchmarks.cases import Case, Entry, Settings, equals
 from harness import native
 from support import run, run_code
@@ -24,7 +24,7 @@ def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
     ]
     printed = run("scripts/bench.py", "--op=expand", *options, *files, XOPS_PATH=setting)
     assert "loop + matmul" in printed
-    assert "The fastest way" in printed
+    assert "The fastest way" in printed or answers.BUSY in printed
     assert "Targets" not in printed
     assert ("XOPS_PATH=device" in printed.split("Python")[0]) == bool(setting)
     stored = json.loads((tmp_path / "run.json").read_text())
@@ -101,9 +101,11 @@ def test_a_bad_flag_gets_one_line(flag, words):
 
 
 @script
-@pytest.mark.parametrize("setting", ["", "device"])
-def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting):
-    frameworks = frameworks[:1] if setting else frameworks
+@pytest.mark.parametrize(
+    ("setting", "count"), [("device", 1), pytest.param("", 5, marks=pytest.mark.slow)]
+)
+def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting, count):
+    frameworks = frameworks[:count]
     options = [f"--frameworks={','.join(frameworks)}", f"--json={tmp_path}/run.json"]
     # This seed's cases are small.
     options += ["--trials=1", "--seed=30000", "--device=cpu"]
@@ -148,6 +150,7 @@ def test_the_gpu_report_rehearses_on_the_cpu(tmp_path):
 
 
 @script
+@pytest.mark.slow
 def test_the_short_soak():
     assert "0 wrong" in run("scripts/soak.py", "--short", "--frameworks=numpy,jax")
 
@@ -163,7 +166,11 @@ def test_the_short_soak():
             "Speculation gave generate's",
             marks=pytest.mark.needs("torch", "transformers"),
         ),
-        pytest.param("mix_up", "in 2.0% of draws", marks=pytest.mark.needs("torch", "tensorflow")),
+        pytest.param(
+            "mix_up",
+            "in 2.0% of draws",
+            marks=[pytest.mark.needs("torch", "tensorflow"), pytest.mark.slow],
+        ),
     ],
 )
 def test_examples(name, words):

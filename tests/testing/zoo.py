@@ -289,7 +289,7 @@ def takes_probabilities_for_logits(logits, n):
     return draw(logits, n, lambda p: np.exp(p) * (p > 0))
 
 
-@fault("categorical", "Impossible draw")
+@fault("categorical", "Wrong distribution")
 def gives_masked_classes_a_little(logits, n):
     return draw(logits, n, lambda p: p + 1e-6)
 
@@ -318,7 +318,7 @@ def top_k_keeps_ties(logits, top_k=None):
     return np.where(logits >= least, logits, -np.inf).astype(np.float32)
 
 
-@fault("filter_logits", "off+top_k")
+@fault("filter_logits", "off+per-row+top_k")
 def top_k_of_minus_1_keeps_one(logits, top_k=None):
     return reference.filter_logits(logits, top_k=None if top_k is None else abs(top_k))
 
@@ -471,7 +471,7 @@ def verify(logits, drafts, draft_probs, residual=lambda p, q: (p - q).clip(0), l
     return tokens, accepted + 1
 
 
-@fault("verify_draft", "Wrong distribution")
+@fault("verify_draft", "Wrong layout of tokens")
 def redraws_from_the_target(logits, drafts, draft_probs):
     return verify(logits, drafts, draft_probs, residual=lambda p, q: p)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from interop._extend import bounded, is_inexact, with_transpose
+from interop._extend import bounded, by_platform, is_inexact, with_transpose
 from xops._buckets import Rows
 from xops._durations.segments import MOST_FRAMES, Segments
 from xops._kernels import take, where_rows, widened
@@ -128,9 +128,7 @@ def _sum_short_runs(frames: Rows, starts: Array, counts: Array, longest: int) ->
     if frames.array is not None or frames.width > 1:
         return by(_sum_term_by_term)
     # For single numbers, as in a (B, C, L) of 70 MB, the CPU takes 21 ms against 47.
-    return lax.platform_dependent(
-        cpu=lambda: by(_sum_slices), default=lambda: by(_sum_term_by_term)
-    )
+    return by_platform(cpu=lambda: by(_sum_slices), default=lambda: by(_sum_term_by_term))
 
 
 def _sum_term_by_term(frames: Rows, starts: Array, counts: Array, longest: int) -> Array:

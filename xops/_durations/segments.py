@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int, Real, UInt32
 
+from interop._extend import by_platform
 from xops._kernels import take, take_runs, widened
 
 MOST_FRAMES = 2**31 - 1
@@ -88,7 +89,7 @@ def from_durations(durations: Real[Array, " tokens"], sizes: Sizes, capacity: Ca
     if type(largest_sum) is not int or not 0 < capacity.tokens <= _MOST_COMPARED:
         return from_tables(*by_scan(), sizes, capacity)
     by_comparing = functools.partial(tables, _sums_by_comparing, _find_by_comparing)
-    edges, frame_tokens = lax.platform_dependent(cpu=by_scan, default=by_comparing)
+    edges, frame_tokens = by_platform(cpu=by_scan, default=by_comparing)
     return from_tables(edges, frame_tokens, sizes, capacity)
 
 
@@ -156,7 +157,7 @@ def _materialised(make: Callable[[], Array], always: Array) -> Array:
         # The CPU's compiler fuses across a barrier: 185 ms against 17 for a (B, C, T) of 70 MB.
         return lax.cond(always, make, lambda: jnp.zeros_like(jax.eval_shape(make)))
 
-    return lax.platform_dependent(cpu=in_a_branch, default=lambda: lax.optimization_barrier(make()))
+    return by_platform(cpu=in_a_branch, default=lambda: lax.optimization_barrier(make()))
 
 
 def _examples(count: int, each: Array, sizes: Sizes) -> Int[Array, " count"]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, Real, UInt32
 
-from interop._extend import Size
+from interop._extend import Size, by_platform
 from xops._kernels import take
 
 BLOCK = 32
@@ -41,7 +41,7 @@ def best_paths(
     sums = scores[0] + jnp.where(token == 0, 0, -jnp.inf).astype(dtype)
     sums = jnp.where(frames > 0, sums, -jnp.inf)
     # Unrolled, a GPU fuses several frames into a launch. The CPU would only compile for longer.
-    sums, paths = lax.platform_dependent(
+    sums, paths = by_platform(
         cpu=lambda: _forward(scores, sums, token, frames, blocks, unroll=1),
         default=lambda: _forward(scores, sums, token, frames, blocks, unroll=BLOCK),
     )

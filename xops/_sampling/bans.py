@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from interop._extend import by_platform
 from xops._kernels import is_sharded, put, take
 
 LONGEST_NGRAM = 128
@@ -34,5 +35,5 @@ def repeats(history: Int[Array, " n"], size: Int[Array, ""]) -> Int[Array, " n"]
 
     # On a mesh, to agree on the loop's length would take a collective.
     is_fixed = is_sharded(history) or is_sharded(size)
-    same = at_once() if is_fixed else lax.platform_dependent(cpu=one_by_one, default=at_once)
+    same = at_once() if is_fixed else by_platform(cpu=one_by_one, default=at_once)
     return jnp.where(same & (size > 0) & (positions >= size - 1), tokens, -1)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from interop._extend import by_platform
 from xops._kernels import exactly, is_sharded, take, widened
 
 # Wider blocks make the draw of a block cheaper, and the search for the likeliest classes dearer.
@@ -142,7 +143,7 @@ def _over_blocks(x: Array, term: Term, nothing: float, combine: Callable[..., Ar
         return found if len(x) == whole * width else jnp.concatenate([found, plainly(whole)])
 
     is_plain = len(x) <= _UNSPLIT or width % _VECTOR or is_sharded(x)
-    found = plainly() if is_plain else lax.platform_dependent(cpu=by_vectors, default=plainly)
+    found = plainly() if is_plain else by_platform(cpu=by_vectors, default=plainly)
     # Merged with this one, a later reduction would read the whole row again.
     return lax.optimization_barrier(found)
 

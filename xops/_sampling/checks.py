@@ -183,7 +183,7 @@ def _read_options(
     return options._replace(top_k=None) if is_off else options
 
 
-_ON_HOST, _IN_A_TRACE = Steps(on_host=True), Steps()
+_WITH_BRANCHES = Steps()
 _SHORTLIST_ALONE = Steps(rounds=0, search=False, branches=False)
 _EVERY_STEP = Steps(shortlist=False, branches=False)
 # Three rounds leave one row in 6,000 unsettled at p = 0.9.
@@ -193,7 +193,7 @@ _QUICK = Steps(rounds=3, search=False, branches=False)
 def steps_for(options: Options, x: Array, route: Route, may_retry: bool = False) -> Steps:
     """On a GPU there is no branch. A call that `may_retry` leaves rare rows to a second one."""
     if route is Route.HOST:
-        return _ON_HOST
+        return _WITH_BRANCHES
     top_k, classes = options.top_k, x.shape[-1]
     if (
         type(top_k) is np.ndarray
@@ -204,7 +204,7 @@ def steps_for(options: Options, x: Array, route: Route, may_retry: bool = False)
             return _SHORTLIST_ALONE
         may_retry &= not ((top_k > SHORTLIST) & (top_k < classes)).any()
     if route is Route.TRACE:
-        return _IN_A_TRACE
+        return _WITH_BRANCHES
     return _QUICK if may_retry and options.has_cut else _EVERY_STEP
 
 

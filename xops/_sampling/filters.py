@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from interop._extend import by_platform
 from xops._kernels import is_sharded, take
 from xops._sampling.blocks import (
     LONG_ROW,
@@ -109,7 +110,7 @@ def shortlist(prepared: Prepared, mass: Array | None = None) -> Shortlist:
         weights = jnp.where(kept, row.weigh(values, ids), 0)
         total = weights.sum() if mass is None else jnp.where(top_k > 0, weights.sum(), mass)
         # One launch, where a running sum takes three. The CPU would hold all the pairs in memory.
-        before = lax.platform_dependent(
+        before = by_platform(
             cpu=lambda: jnp.cumsum(weights) - weights,
             default=lambda: jnp.where(rank < rank[:, None], weights, 0).sum(1),
         )
@@ -141,7 +142,7 @@ def _bisect(
 
     if is_sharded(like):
         return settling(1)
-    return lax.platform_dependent(cpu=lambda: settling(1), default=lambda: settling(_BITS_A_PASS))
+    return by_platform(cpu=lambda: settling(1), default=lambda: settling(_BITS_A_PASS))
 
 
 def _highest_value(

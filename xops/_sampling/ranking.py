@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from interop._extend import by_platform
 from xops._kernels import is_sharded, take
 from xops._sampling.blocks import NO_CLASS, Row, block_width, members
 
@@ -28,7 +29,7 @@ def likeliest(row: Row, maxima: Float[Array, " blocks"], count: int) -> Int[Arra
     if len(groups) * size > _GROUP * count and size > _GROUP and not size % _GROUP:
         values = row.in_groups(groups, size).reshape(-1, _GROUP)
         # The CPU does not vectorise a reduction over so few.
-        maxima = lax.platform_dependent(
+        maxima = by_platform(
             cpu=lambda: functools.reduce(lax.max, values.T), default=lambda: values.max(1)
         )
         groups, size = members(groups, size // _GROUP).ravel(), _GROUP
@@ -66,7 +67,7 @@ def _best(
         return lax.sort((-jnp.where(values == 0, 0, values), ids), num_keys=2)[1][:count], floor
     if count > SHORTLIST:
         return by_library()
-    return lax.platform_dependent(cpu=by_library, default=by_comparing)
+    return by_platform(cpu=by_library, default=by_comparing)
 
 
 def _by_comparing(values: Array, ids: Array, count: int) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from interop._extend import by_platform
 from xops._kernels import is_sharded, over_batch
 from xops._sampling.blocks import LONG_ROW, WIDEST, block_width, real
 
@@ -55,8 +56,6 @@ class Steps(NamedTuple):
     search: bool = True
     branches: bool = True
     """Whether to skip what no row needs. Otherwise every row takes every step."""
-    on_host: bool = False
-    """Whether the data is known to lie in host memory, which spares tracing a GPU's loop."""
 
     def for_data(self, x: Array) -> "Steps":
         """On a mesh, to agree on a branch would take a collective."""
@@ -150,6 +149,4 @@ def each_row(
 
     if not (may_stop and may_stop.branches and batch and x.shape[-1] >= LONG_ROW):
         return together()
-    if may_stop.on_host:
-        return one_by_one()
-    return lax.platform_dependent(cpu=one_by_one, default=together)
+    return by_platform(cpu=one_by_one, default=together)

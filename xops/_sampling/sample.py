@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
+from interop._extend import by_platform
 from xops._kernels import index_dtype, regrouped
 from xops._sampling import filters, many, single
 from xops._sampling.blocks import LONG_ROW, block_width, real
@@ -47,9 +48,7 @@ def _draw_one(x: Array, options: Options, streams: Stream, probs: bool, steps: S
 
     if not (is_plain and steps.branches and x.shape[-1] >= LONG_ROW):
         return step_by_step()
-    if steps.on_host:
-        return with_no_filter()
-    return lax.platform_dependent(cpu=with_no_filter, default=step_by_step)
+    return by_platform(cpu=with_no_filter, default=step_by_step)
 
 
 def _draw_many(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from interop._extend import by_platform
 from xops._kernels import take
 from xops._sampling import filters
 from xops._sampling.blocks import (
@@ -44,7 +45,7 @@ def _winner(scores: Array, ids: Array) -> Array:
         return lax.reduce((scores, varying_like(scores, ids)), start, better, (0,))[1]
 
     # The CPU does not vectorise a reduction of pairs.
-    return lax.platform_dependent(
+    return by_platform(
         cpu=lambda: jnp.where(scores == scores.max(), ids, NO_CLASS).min(), default=in_one_launch
     )
 
@@ -75,7 +76,7 @@ def from_shortlist(x: Array, options: Options, stream: Stream, probs: bool) -> A
     weights, blocks = jnp.where(kept, weights, 0), ids // block_width(row.classes)
     # The mass of each class's block. A GPU's scatter adds in any order, and a seed would then not
     # always repeat its draw. The CPU would hold all the pairs in memory.
-    masses = lax.platform_dependent(
+    masses = by_platform(
         cpu=lambda: take(jnp.zeros_like(prepared.maxima).at[blocks].add(weights), blocks),
         default=lambda: jnp.where(blocks == blocks[:, None], weights, 0).sum(1),
     )

@@ -40,6 +40,10 @@ def strided_slice(c: Choices) -> Case:
             start, end = _bound(c, size), _bound(c, size)
             if range(size)[start:end:stride]:
                 break
+        if {"empty", "out-of-range"} <= c.kinds and c.pick(False, True):
+            # Both past the end that the steps lead to. To clamp them to an element keeps it.
+            side = sign if "negative" in c.kinds else 1
+            start, end = side * (size + 1), side * (size + 2)
         starts.append(start)
         ends.append(end)
         strides.append(stride)

@@ -57,7 +57,8 @@ class Evidence:
         # A later test must be clearly worse: the earlier ones are the easier to read.
         if tails[i] >= self._least - 1e-6:
             return False
-        detail = f"{text(i)} in {hits[i] / draws:.2%} of {draws:,} draws; expected {p[i]:.2%}"
+        seen, expected = 100 * hits[i] / draws, 100 * p[i]
+        detail = f"{text(i)} in {seen:.4g}% of {draws:,} draws; expected {expected:.4g}%"
         self._least, self.worst = tails[i], Mismatch("wrong distribution", detail)
         return True
 
