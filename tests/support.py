@@ -29,6 +29,11 @@ device = "cpu"
 """Where `tensor` puts things."""
 
 
+def slow(*values, needs=()):
+    """A case that runs only under `-m slow`. A quicker one must cover the same code."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.needs(*needs)])
+
+
 def tensor(framework, array):
     if framework != "numpy" and not native.reaches(framework, device):
         pytest.skip(f"{framework} cannot reach the GPU")

@@ -15,11 +15,12 @@ from xops._slicing.as_strided import AS_STRIDED, AsStridedArgs
 pytestmark = pytest.mark.compiler
 
 X, DURATIONS = np.ones((8, 64, 48), "f4"), np.full((8, 64), 3)
+ONE_LONG_TOKEN = np.tile([49] + [1] * 15, (8, 1))
 
 # name: (op, arguments, whether it has atomics outside that mode)
 CASES = {
     "expand": (EXPAND, ExpandArgs(X, DURATIONS, None, None, 0, False, True), True),
-    "pool": (POOL, PoolArgs(X, DURATIONS[:, :9], None, "mean", None, True), True),
+    "pool": (POOL, PoolArgs(X, ONE_LONG_TOKEN, None, "mean", None, True), True),
     "gaussian": (GAUSSIAN, GaussianArgs(X, DURATIONS, 0.1, None, None, None, True, False), False),
     "as_strided": (AS_STRIDED, AsStridedArgs(X, (999, 64), (1, 1), 0), True),
 }

@@ -2,21 +2,12 @@ import pytest
 from graph_cases import CASES, DURATIONS, X
 from harness import native
 from harness.native import tensor, values
-from support import assert_close, run_code
+from support import assert_close, run_code, slow
 
 import xops
 
 paddle = native.load("paddle")
 MODES = pytest.mark.parametrize("full_graph", [False, True])
-
-
-STATIC = []
-
-
-def to_static(fn, full_graph):
-    """Paddle finds a program by its address, and would take a new one for one that was freed."""
-    STATIC.append(paddle.jit.to_static(fn, full_graph=full_graph, backend=None))
-    return STATIC[-1]
 
 
 def outcome(fn, durations):
@@ -29,7 +20,7 @@ def outcome(fn, durations):
 @MODES
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_to_static(case, full_graph):
-    static = to_static(case, full_graph)
+    static = paddle.jit.to_static(case, full_graph=full_graph, backend=None)
     # Many runs, since Paddle's threads could deadlock on one in a few.
     for d in DURATIONS * 5:
         for got, expected in zip(outcome(static, d), outcome(case, d), strict=True):
@@ -48,7 +39,9 @@ def test_a_parameter_as_the_data(full_graph):
             return xops.expand(self.rows, d) * 2
 
     layer = Table()
-    to_static(layer, full_graph)(paddle.to_tensor([2, 0, 1])).sum().backward()
+    paddle.jit.to_static(layer, full_graph=full_graph, backend=None)(
+        paddle.to_tensor([2, 0, 1])
+    ).sum().backward()
     assert layer.rows.grad.tolist() == [[4, 4], [0, 0], [2, 2]]
 
 
@@ -57,11 +50,14 @@ def test_a_static_sampler_draws_afresh(full_graph):
     def sample(x):
         return xops.categorical(logits=x)
 
-    static, logits = to_static(sample, full_graph), paddle.zeros([8, 1000])
+    static, logits = (
+        paddle.jit.to_static(sample, full_graph=full_graph, backend=None),
+        paddle.zeros([8, 1000]),
+    )
     assert static(logits).tolist() != static(logits).tolist()
 
 
-@MODES
+@pytest.mark.parametrize("full_graph", [slow(False), True])
 def test_to_static_as_the_first_call_of_a_process(full_graph, tmp_path):
     script = tmp_path / "first.py"
     script.write_text(

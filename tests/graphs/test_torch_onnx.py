@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import Engine
 from saved_cases import BAD, GOOD, INPUTS, SAVED_AT, assert_right, model, run_without_xops
-from support import assert_close
+from support import assert_close, slow
 
 import xops
 
@@ -61,7 +61,7 @@ def built(file):
 
 
 # One test, since an export takes many seconds, and each worker would repeat a fixture's.
-@EXPORTERS
+@pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
 @pytest.mark.needs("tensorrt_rtx")
 def test_an_export_runs_at_other_sizes_without_xops_and_builds_in_tensorrt(exporter, tmp_path):
     import onnx

@@ -91,9 +91,10 @@ def test_growing_histories_and_drafts_share_programs(path):
 
 
 def test_a_longer_history_or_bias_compiles_only_the_stage_that_reads_it(path):
+    x = np.zeros((4, 100), "f4")  # One array: its alignment is part of a program.
+
     def step(length, top_k):
         request = {"generated": [[3] * length] * 4, "bias": dict.fromkeys(range(length // 9), 1.0)}
-        x = np.zeros((4, 100), "f4")
         return xops.next_token(
             x, **request, presence_penalty=1, top_k=top_k, seed=0, top_logprobs=2
         )

@@ -6,7 +6,7 @@ import pytest
 from harness import native
 from harness.native import BFLOAT16, values
 from scipy import special, stats
-from support import assert_close, assert_same, gradients, layouts, numeric_gradient, tensor
+from support import assert_close, assert_same, gradients, layouts, numeric_gradient, slow, tensor
 
 import xops
 from xops import reference
@@ -105,7 +105,7 @@ TIED = {
 }
 
 
-@pytest.mark.parametrize(("classes", "dtype"), [(1000, "f4"), (9001, BFLOAT16)], ids=str)
+@pytest.mark.parametrize(("classes", "dtype"), [slow(1000, "f4"), (9001, BFLOAT16)], ids=str)
 def test_ties_go_to_the_lower_id_whichever_step_settles_a_row(path, classes, dtype):
     """Few distinct values, so that every cut falls inside a long run of ties."""
     logits = np.random.default_rng(0).integers(-5, 0, (12, classes)).astype(dtype)

@@ -8,7 +8,7 @@ from benchmarks import report
 from harness import native
 from released_cases import DRAWS, DURATIONS, HERE, PROGRAMS, X, draws, outcome, stored
 from rich.console import Console
-from support import run_code
+from support import run_code, slow
 
 import xops
 
@@ -36,7 +36,9 @@ def test_a_released_torch_program_gives_its_results_and_gradients(path, name):
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.parametrize("imports", ["torch, xops", "xops.torch, torch", "xops, torch, xops.torch"])
+@pytest.mark.parametrize(
+    "imports", ["torch, xops", "xops.torch, torch", slow("xops, torch, xops.torch")]
+)
 def test_importing_is_enough_to_load_them(imports):
     run_code(f"""
         import {imports}

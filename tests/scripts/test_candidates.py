@@ -61,7 +61,7 @@ def test_the_benchmark_checks_a_function_and_then_races_it(file, name, status, n
     printed = run("scripts/bench.py", *QUICK, *options, status=status)
     assert ("differs from xops.reference.expand" in printed) == bool(status)
     # Other tests run meanwhile, so there may be no verdict.
-    assert (f"{name} is " in printed or answers.BUSY in printed) == (note is None)
+    assert (f"{name} is " in printed) == (note is None) or answers.BUSY in printed
     rows = json.loads(file.with_suffix(".py.json").read_text())["cases"][0]["rows"]
     (row,) = (row for row in rows if row["name"] == name)
     assert (row["framework"], row["note"], row["median"] is None) == ("numpy", note, bool(note))

@@ -6,7 +6,7 @@ import pytest
 from benchmarks import answers, race
 from benchmarks.cases import Case, Entry, Settings, equals
 from harness import native
-from support import run, run_code
+from support import run, run_code, slow
 
 script = pytest.mark.script
 
@@ -101,9 +101,7 @@ def test_a_bad_flag_gets_one_line(flag, words):
 
 
 @script
-@pytest.mark.parametrize(
-    ("setting", "count"), [("device", 1), pytest.param("", 5, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("setting", "count"), [("device", 1), slow("", 5)])
 def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting, count):
     frameworks = frameworks[:count]
     options = [f"--frameworks={','.join(frameworks)}", f"--json={tmp_path}/run.json"]
@@ -160,17 +158,9 @@ def test_the_short_soak():
     ("name", "words"),
     [
         pytest.param("fastspeech2", "identical", marks=pytest.mark.needs("torch", "transformers")),
-        pytest.param("duration_model", "same gradients", marks=pytest.mark.needs("paddle")),
-        pytest.param(
-            "decode",
-            "Speculation gave generate's",
-            marks=pytest.mark.needs("torch", "transformers"),
-        ),
-        pytest.param(
-            "mix_up",
-            "in 2.0% of draws",
-            marks=[pytest.mark.needs("torch", "tensorflow"), pytest.mark.slow],
-        ),
+        slow("duration_model", "same gradients", needs=["paddle"]),
+        slow("decode", "Speculation gave generate's", needs=["torch", "transformers"]),
+        slow("mix_up", "in 2.0% of draws", needs=["torch", "tensorflow"]),
     ],
 )
 def test_examples(name, words):

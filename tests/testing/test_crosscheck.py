@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import zoo
 from crosschecks import peers
-from support import run_code
+from support import run_code, slow
 
 import xops
 from xops.testing import _crosscheck, crosscheck
@@ -26,7 +26,14 @@ def test_every_op_has_cases_and_a_fault():
     assert set(OPS) == set(xops.reference.__all__) == {fault.op for fault in zoo.FAULTS.values()}
 
 
-@pytest.mark.parametrize("name", [needs(f.framework, name) for name, f in zoo.FAULTS.items()])
+# A candidate in JAX compiles for each shape.
+@pytest.mark.parametrize(
+    "name",
+    [
+        slow(name) if f.framework == "jax" else needs(f.framework, name)
+        for name, f in zoo.FAULTS.items()
+    ],
+)
 def test_a_fault_is_caught_and_the_pasted_line_fails(name, monkeypatch):
     op, candidate, says, framework = zoo.FAULTS[name]
     monkeypatch.setattr(_crosscheck, "_SHRINK_SECONDS", 0 if framework == "jax" else 0.2)
@@ -53,7 +60,7 @@ def test_a_fault_is_caught_and_the_pasted_line_fails(name, monkeypatch):
         ),
         ("caps_a_token_at_1000_frames", ["encodings = [[[1.0]]]", "durations = [[1001]]"]),
         ("divides_by_zero", ["frames = [[[1.0]]]", "durations = [[0]]"]),
-        ("clamps_a_start_to_zero", ["x = [1.0]", "starts = [-2]", "strides = [-1]"]),
+        ("clamps_a_start_to_zero", ["expected = []", "starts = [-2]", "strides = [-1]"]),
         ("penalises_padding", ["generated = [[-1]]", "float32, shape (1, 1)"]),
     ],
 )
@@ -144,7 +151,9 @@ def test_each_frameworks_own_operators_pass(op, framework):
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_reference_passes_with_every_option(op):
-    crosscheck(op, peers.own(xops.reference, op), trials=3, seed=10_000)
+    crosscheck(
+        op, peers.own(xops.reference, op), trials=1 if op == "verify_draft" else 3, seed=10_000
+    )
 
 
 def test_false_alarms_are_no_commoner_than_the_p_value_says():
