@@ -87,7 +87,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield _pairs(settings, int(np.prod(settings.shape)), str(settings.shape))
     else:
         itemsize = np.dtype(settings.dtype or np.float32).itemsize
-        for nbytes, text in ((1 << 10, "1 KB"), (1 << 24, "16 MB"), (1 << 30, "1 GB")):
+        for nbytes, text in ((1 << 10, "1 KB"), (1 << 24, "16 MB"), (1 << 28, "256 MB")):
             yield _pairs(settings, nbytes // itemsize, text)
     yield _wrapped(settings)
     if settings.device == "gpu":
