@@ -12,7 +12,7 @@ script = pytest.mark.script
 
 
 @script
-@pytest.mark.parametrize("setting", ["", "device"])
+@pytest.mark.parametrize("setting", [slow(""), "device"])
 def test_the_benchmark_writes_its_table_json_and_plot(tmp_path, setting):
     frameworks = ["numpy", "jax"]
     files = [f"--json={tmp_path}/run.json", f"--plot={tmp_path}/run.png"]
