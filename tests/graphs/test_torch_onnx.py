@@ -112,7 +112,7 @@ def test_the_engine_runs(exporter):
             assert_close(got, wanted, 5e-3)
 
 
-@EXPORTERS
+@pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
 def test_options_may_be_sizes_tensors_and_lists(exporter):
     import onnxruntime
 

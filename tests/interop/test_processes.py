@@ -131,6 +131,7 @@ def test_two_jax_processes():
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_two_torchrun_ranks_have_one_processs_gradients(tmp_path):
     script = tmp_path / "ranks.py"
     script.write_text("""

@@ -86,6 +86,7 @@ def test_the_test_rejects_a_residual_drawn_with_the_drafts_noise():
 
 
 @pytest.mark.statistical
+@pytest.mark.slow
 def test_long_rows_fit_and_equal_distributions_always_accept():
     rng = np.random.default_rng(0)
     logits = (rng.normal(size=(2, 9001)) * 4).astype("f4")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from harness import ROOT, native
 from harness.native import BFLOAT16, values
-from support import assert_close, assert_same, gradients, spy_on_programs, tensor
+from support import assert_close, assert_same, gradients, slow, spy_on_programs, tensor
 
 import xops
 from interop import _dispatch
@@ -95,7 +95,7 @@ def adds_floats_by_scatter(text):
     return bool(re.search(r"= (b?f\d+)\[[\d,]*\]\S* scatter\(", text))
 
 
-@pytest.mark.parametrize(("dtype", "axis"), [("f4", 1), (BFLOAT16, 2)], ids=str)
+@pytest.mark.parametrize(("dtype", "axis"), [("f4", 1), slow(BFLOAT16, 2)], ids=str)
 def test_the_frameworks_deterministic_mode_takes_sums_with_no_atomics(
     differentiable, device_path, monkeypatch, dtype, axis
 ):

@@ -12,9 +12,12 @@ from support import run_code, slow
 
 import xops
 
+# One for each of the CPU's ways to draw. The device path, which compiles sooner, takes them all.
+MAIN = ("few classes", "blocks", "long rows", "top-k with top-p", "top-p", "weights", "many draws")
+
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", [name if name in MAIN else slow(name) for name in DRAWS])
 def test_a_seed_gives_the_released_draws(name):
     assert draws(name) == stored("draws")[name]
 
@@ -37,7 +40,7 @@ def test_a_released_torch_program_gives_its_results_and_gradients(path, name):
 
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize(
-    "imports", ["torch, xops", "xops.torch, torch", slow("xops, torch, xops.torch")]
+    "imports", ["torch, xops", slow("xops.torch, torch"), slow("xops, torch, xops.torch")]
 )
 def test_importing_is_enough_to_load_them(imports):
     run_code(f"""

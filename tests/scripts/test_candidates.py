@@ -8,7 +8,7 @@ from benchmarks import answers, candidate, race, suite
 from benchmarks.cases import Settings
 from crosschecks import peers
 from harness import candidates
-from support import run
+from support import run, slow
 
 import xops
 
@@ -54,7 +54,7 @@ def test_the_crosscheck_passes_a_right_function_and_repeats_a_mismatch(file):
 
 @pytest.mark.parametrize(
     ("name", "status", "note"),
-    [("regulate", 0, None), ("capped", 1, None), ("doubled", 1, race.WRONG)],
+    [("regulate", 0, None), slow("capped", 1, None), ("doubled", 1, race.WRONG)],
 )
 def test_the_benchmark_checks_a_function_and_then_races_it(file, name, status, note):
     options = [f"--candidate={file}:{name}", "--shape=2x5x8", "--seconds=0", f"--json={file}.json"]

@@ -66,6 +66,7 @@ def test_every_contestant_gives_the_right_answer(frameworks, op, shape):
 
 
 @script
+@pytest.mark.slow
 def test_the_benchmark_races_another_commit(tmp_path):
     options = ["--op=select", "--shape=4,9", "--seconds=0", "--frameworks=numpy", "--device=cpu"]
     run("scripts/bench.py", *options, "--against=67e9328", f"--json={tmp_path}/run.json")
@@ -91,7 +92,7 @@ def test_a_wrong_or_absent_contestant_is_labelled_and_not_timed():
     [
         ("--op=strided-slise", "Did you mean strided_slice?"),
         ("--shape=8x50", "expected BxTxC"),
-        ("--against=no-such-commit", "expected a commit"),
+        slow("--against=no-such-commit", "expected a commit"),
         ("--device=gpu", "JAX sees no GPU"),
     ],
 )
@@ -117,6 +118,7 @@ def test_the_crosscheck_agrees_everywhere(tmp_path, frameworks, setting, count):
 
 
 @script
+@pytest.mark.slow
 def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
     def planted(*arguments):
         code = f"""
@@ -138,6 +140,7 @@ def test_the_crosscheck_catches_a_wrong_kernel_and_its_command_reproduces_it():
 
 @script
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_the_gpu_report_rehearses_on_the_cpu(tmp_path):
     assert "All checks passed" in run("scripts/gpu_report.py", "--device=cpu", f"--out={tmp_path}")
     report = json.loads((tmp_path / "report.json").read_text())
