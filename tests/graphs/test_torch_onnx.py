@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:You are using the legacy TorchScript-based ONNX export"),
 ]
 EXPORTERS = pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+DYNAMO_IF_SLOW = pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
 
 
 class Module(torch.nn.Module):
@@ -61,7 +62,7 @@ def built(file):
 
 
 # One test, since an export takes many seconds, and each worker would repeat a fixture's.
-@pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
+@DYNAMO_IF_SLOW
 @pytest.mark.needs("tensorrt_rtx")
 def test_an_export_runs_at_other_sizes_without_xops_and_builds_in_tensorrt(exporter, tmp_path):
     import onnx
@@ -112,7 +113,7 @@ def test_the_engine_runs(exporter):
             assert_close(got, wanted, 5e-3)
 
 
-@pytest.mark.parametrize("exporter", [slow("dynamo"), "torchscript"])
+@DYNAMO_IF_SLOW
 def test_options_may_be_sizes_tensors_and_lists(exporter):
     import onnxruntime
 

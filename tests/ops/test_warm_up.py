@@ -83,7 +83,6 @@ CALLS = {
     "logprobs": lambda r, b, t, n: ((ones(b, 9, gradient=True), integers(r, 9, b, t)), {}),
     "scale_durations (total)": lambda r, b, t, n: ((ones(b, t),), {"total": integers(r, 9, b)}),
 }
-COSTLY = ("monotonic_durations", "next_token", "verify_draft (a request's options)")
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -99,7 +98,7 @@ def test_it_names_every_program_of_a_smaller_call(path, monkeypatch, name):
     monkeypatch.setattr(
         _device, "program_for", lambda key, *a: used.add(key) or on_a_device(key, *a)
     )
-    for sizes in [(1, 1, 1), (3, 7, 23), (4, 8, 16)][: 2 if name in COSTLY else 3]:
+    for sizes in [(1, 1, 1), (3, 7, 23), (4, 8, 16)]:
         args, options = CALLS[name](rng, *sizes)
         result = op(*args, **options)
         if args and args[0].requires_grad:

@@ -12,7 +12,7 @@ from support import run_code, slow
 
 import xops
 
-# One for each of the CPU's ways to draw. The device path, which compiles sooner, takes them all.
+# The commonest draws. The device path, which compiles sooner, takes all of them.
 MAIN = ("few classes", "blocks", "long rows", "top-k with top-p", "top-p", "weights", "many draws")
 
 
