@@ -68,4 +68,6 @@ def choose(report: str, declined: bool = False, system: str = sys.platform) -> B
 
 def frameworks(builds: Builds) -> list[str]:
     has_cpu_build = platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin"
-    return [builds.torch, "paddlepaddle", "tensorflow-cpu" if has_cpu_build else "tensorflow"]
+    tensorflow = "tensorflow-cpu" if has_cpu_build else "tensorflow"
+    # TensorFlow 2.22 accepts NumPy 2.6, and then fails to import.
+    return [builds.torch, "paddlepaddle", tensorflow, "numpy<2.6"]
