@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from graph_cases import CASES, DURATIONS, X
 from harness import native
@@ -8,6 +10,14 @@ import xops
 
 paddle = native.load("paddle")
 MODES = pytest.mark.parametrize("full_graph", [False, True])
+
+
+@pytest.fixture(autouse=True)
+def no_collection():
+    """Paddle 3.3 may crash if garbage is collected while it builds any PyLayer's backward graph."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def outcome(fn, durations):
