@@ -13,8 +13,9 @@ MODES = pytest.mark.parametrize("full_graph", [False, True])
 
 
 @pytest.fixture(autouse=True)
-def no_collection():
-    """Paddle 3.3 may crash if garbage is collected while it builds any PyLayer's backward graph."""
+def collected_first():
+    """Without this, Paddle 3.3 sometimes crashes as it builds any PyLayer's backward graph."""
+    gc.collect()
     gc.disable()
     yield
     gc.enable()
