@@ -90,6 +90,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    # Frozen garbage stays for good, and Paddle's makes its later graphs crash: see docs/interop.md.
+    gc.collect()
     gc.freeze()
     partial = item.config.getoption("frameworks")
     for mark in item.iter_markers("needs"):

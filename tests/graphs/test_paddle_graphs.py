@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 from graph_cases import CASES, DURATIONS, X
 from harness import native
@@ -10,15 +8,6 @@ import xops
 
 paddle = native.load("paddle")
 MODES = pytest.mark.parametrize("full_graph", [False, True])
-
-
-@pytest.fixture(autouse=True)
-def collected_first():
-    """Without this, Paddle 3.3 sometimes crashes as it builds any PyLayer's backward graph."""
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def outcome(fn, durations):

@@ -1,5 +1,7 @@
 """The standard forms in the graphs of Paddle and TensorFlow, against the kernels of eager calls."""
 
+import gc
+
 import numpy as np
 import pytest
 from harness import native
@@ -24,6 +26,7 @@ def graph(name, fn, arrays):
         specs = [module.TensorSpec([None] * a.ndim, a.dtype) for a in arrays]
         return module.function(fn, input_signature=specs, autograph=False)
 
+    gc.collect()  # A dropped graph's garbage can crash the next one: see docs/interop.md.
     unread = module.jit.not_to_static(fn)
 
     def forward(x, d):
