@@ -10,6 +10,8 @@ from support import assert_close, assert_same, gradients, numeric_gradient, tens
 
 import xops
 from xops import reference
+from xops._sampling.blocks import LONG_ROW
+from xops._sampling.filters import SLACK
 
 BOTH = pytest.mark.parametrize("module", [xops, reference], ids=["xops", "reference"])
 RNG = np.random.default_rng(0)
@@ -43,6 +45,28 @@ def test_it_agrees_with_the_token_that_was_drawn(path):
         options["temperature"] = 0.8
         drawn = xops.next_token(logits, **options, seed=1, step=step, logprobs="processed")
         assert_close(xops.logprobs(logits, drawn.token, **options), drawn.logprob)
+
+
+@pytest.mark.parametrize("top_k", [None, np.repeat([0, 20], 4)], ids=["top-p", "mixed"])
+def test_draws_and_scores_agree_where_rounding_decides_the_edge_of_top_p(path, top_k):
+    rng, ulps = np.random.default_rng(0), np.tile(np.arange(-1, 3, dtype="i4"), 2)
+    for _ in range(8):
+        row = rng.normal(size=LONG_ROW + 8 if path == "cpu" else 300).astype("f4") - 12
+        row[rng.choice(len(row), 12, replace=False)] = rng.normal(size=12).round(1) / 4
+        logits = np.tile(row, (8, 1))
+        mass = np.sort(np.exp(reference.filter_logits(logits.astype("f8"), top_k=top_k)))
+        edge = (mass[:, -9:].sum(1) / mass.sum(1) / (1 - SLACK)).astype("f4")
+        options = {"top_k": top_k, "top_p": (edge.view("i4") + ulps).view("f4")}
+        drawn = np.stack([xops.categorical(logits=logits, seed=i, **options) for i in range(16)], 1)
+        assert np.isfinite(xops.logprobs(logits, drawn, **options)).all()
+        filtered = xops.filter_logits(logits, **options)
+        assert np.isfinite(np.take_along_axis(filtered, drawn, 1)).all()
+
+
+def test_a_class_that_only_just_is_kept_keeps_its_share(path):
+    probs = np.tile(np.float32([0.5, 0.3, 0.2]), (4096, 1))
+    drawn = xops.categorical(probs=probs, top_p=0.500002, seed=0)
+    assert_close(np.bincount(drawn, minlength=3) / len(drawn), [0.625, 0.375, 0], 0.03)
 
 
 @pytest.mark.parametrize("width", [3, 40])

@@ -28,6 +28,10 @@ from xops._sampling.rows import Options, Steps, choose, varying_like
 SLACK = 5e-7
 """Top-p and min-p count as reached within this share, so that 0.5 + 0.3 reaches 0.8."""
 
+DOUBT = 1e-5
+"""Each step adds up masses in its own order. Within this share of top-p's goal they may disagree,
+so the search decides. Otherwise a class could be drawn that `logprobs` counts as dropped."""
+
 # With 4, XLA writes the weights to memory at each pass.
 _BITS_A_PASS = 3
 
@@ -93,6 +97,8 @@ class Shortlist(NamedTuple):
     """By top-k and top-p: some leading part of the list."""
     settled: Bool[Array, ""]
     """Whether they keep nothing else."""
+    is_close: Bool[Array, ""]
+    """Whether top-p's edge is in `DOUBT`."""
 
     @property
     def cut(self) -> Cut:
@@ -106,6 +112,7 @@ def shortlist(prepared: Prepared, mass: Array | None = None) -> Shortlist:
     ids, top_k = likeliest(row, maxima, SHORTLIST), jnp.int32(0) if top_k is None else top_k
     values, rank = row.at(ids), lax.iota(jnp.int32, len(ids))
     kept, settled = (rank < top_k) | (top_k <= 0), (top_k > 0) & (top_k <= len(ids))
+    is_close = jnp.array(False)
     if top_p is not None:
         weights = jnp.where(kept, row.weigh(values, ids), 0)
         total = weights.sum() if mass is None else jnp.where(top_k > 0, weights.sum(), mass)
@@ -114,10 +121,12 @@ def shortlist(prepared: Prepared, mass: Array | None = None) -> Shortlist:
             cpu=lambda: jnp.cumsum(weights) - weights,
             default=lambda: jnp.where(rank < rank[:, None], weights, 0).sum(1),
         )
-        kept &= (before < total * top_p * (1 - SLACK)) | (rank == 0) | (top_p >= 1)
+        goal = total * top_p * (1 - SLACK)
+        kept &= (before < goal) | (rank == 0) | (top_p >= 1)
+        is_close = (jnp.abs(before - goal) < goal * DOUBT).any() & (top_p < 1)
     if mass is not None:
-        settled |= (top_k <= 0) & (~kept[-1] | (len(ids) == row.classes))
-    return Shortlist(ids, values, kept, settled)
+        settled |= (top_k <= 0) & (~kept[-1] | (len(ids) == row.classes)) & ~is_close
+    return Shortlist(ids, values, kept, settled, is_close)
 
 
 def _bisect(

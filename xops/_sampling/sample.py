@@ -37,7 +37,8 @@ def _draw_one(x: Array, options: Options, streams: Stream, probs: bool, steps: S
         may_stop = steps if options.has_cut else None
         if options.top_k is None or not steps.shortlist:
             return each_row(rest, x, options, streams, drawn, may_stop=may_stop)
-        drawn = each_row(functools.partial(single.from_shortlist, probs=probs), x, options, streams)
+        first = functools.partial(single.from_shortlist, probs=probs, steps=steps)
+        drawn = each_row(first, x, options, streams)
         if not (steps.rounds or steps.search):
             return drawn
         return steps.when(

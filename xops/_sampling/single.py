@@ -4,6 +4,7 @@ Noise is addressed by its round and class, so a seed draws the same class whiche
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -68,10 +69,13 @@ def gumbel_max(
     return jnp.where(has_mass(masses), drawn, BAD)
 
 
-def from_shortlist(x: Array, options: Options, stream: Stream, probs: bool) -> Array:
+def from_shortlist(x: Array, options: Options, stream: Stream, probs: bool, steps: Steps) -> Array:
     """`gumbel_max` among the likeliest classes alone, which needs no second pass over the row."""
     prepared = filters.prepare(x, options, probs)
-    row, (ids, values, kept, settled) = prepared.row, filters.shortlist(prepared)
+    row, (ids, values, kept, settled, is_close) = prepared.row, filters.shortlist(prepared)
+    if steps.rounds and not steps.branches:
+        # For the same options, a call that cannot be retried has the search and no shortlist.
+        settled &= ~is_close
     weights = row.weigh(values, ids, filters.min_p_cut(row, options.min_p))
     weights, blocks = jnp.where(kept, weights, 0), ids // block_width(row.classes)
     # The mass of each class's block. A GPU's scatter adds in any order, and a seed would then not
@@ -91,16 +95,22 @@ class _Round(NamedTuple):
     cut: Cut
     masses: Array
     drawn: Array
+    likelier: Array
     rejected: Array
 
 
-def _by_rejection(prepared: Prepared, stream: Stream, steps: Steps, needed: Array) -> Array:
-    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it."""
+def _by_rejection(
+    prepared: Prepared, stream: Stream, steps: Steps, needed: Array
+) -> tuple[Array, Array]:
+    """Top-p with no sort: draw, weigh what is likelier, and if that is too much, draw from it.
+
+    Returns the last class drawn, and whether the search must decide if it is kept.
+    """
     row, _, (_, _, top_p, min_p), greedy, _ = prepared
     cut = filters.min_p_cut(row, min_p)
     masses = row.masses(cut)
     if top_p is None:
-        return gumbel_max(row, masses, cut, stream, greedy)
+        return gumbel_max(row, masses, cut, stream, greedy), jnp.array(False)
     total = (masses if cut is None else row.masses()).sum()
     goal = jnp.where(top_p < 1, total * top_p * (1 - filters.SLACK), jnp.inf)
 
@@ -110,11 +120,11 @@ def _by_rejection(prepared: Prepared, stream: Stream, steps: Steps, needed: Arra
         masses = row.masses(cut)
         likelier = masses.sum()
         rejected = last.rejected & (drawn >= 0) & (likelier >= goal) & (likelier > 0)
-        return _Round(
-            last.number + 1, cut, masses, choose(last.rejected, drawn, last.drawn), rejected
-        )
+        found = choose(last.rejected, (drawn, likelier), (last.drawn, last.likelier))
+        return _Round(last.number + 1, cut, masses, *found, rejected)
 
-    last = _Round(jnp.int32(0), cut or filters.keep_all(row), masses, jnp.int32(BAD), needed)
+    nothing = jnp.int32(BAD), jnp.zeros_like(goal)
+    last = _Round(jnp.int32(0), cut or filters.keep_all(row), masses, *nothing, needed)
     last = varying_like(goal + stream.key.low.astype(goal.dtype) + last.cut.value, last)
     if steps.branches:
         last = lax.while_loop(lambda r: r.rejected & (r.number < steps.rounds), attempt, last)
@@ -123,7 +133,7 @@ def _by_rejection(prepared: Prepared, stream: Stream, steps: Steps, needed: Arra
     else:
         for _ in range(steps.rounds):  # A loop would take launches of its own.
             last = attempt(last)
-    return jnp.where(last.rejected, UNSETTLED, last.drawn)
+    return last.drawn, last.rejected | (last.likelier > goal * (1 - filters.DOUBT))
 
 
 def from_whole_row(
@@ -134,21 +144,25 @@ def from_whole_row(
     row, _, (_, top_k, _, min_p), greedy, valid = prepared
     drawn = jnp.where(valid, drawn, BAD)
     has_no_top_k = jnp.array(True) if top_k is None else top_k <= 0
+    is_open = drawn == UNSETTLED
+    needed = is_open & has_no_top_k
+    by_rejection = functools.partial(_by_rejection, prepared, stream, steps, needed)
     if top_k is None:
-        drawn = jnp.where(valid, _by_rejection(prepared, stream, steps, valid), BAD)
+        drawn, is_open = choose(needed, by_rejection(), (drawn, is_open))
     elif steps.rounds:
-        needed = (drawn == UNSETTLED) & has_no_top_k
-        drawn = steps.when(needed, lambda: _by_rejection(prepared, stream, steps, needed), drawn)
+        drawn, is_open = steps.when(needed, by_rejection, (drawn, is_open))
     if not steps.search or not options.has_cut:
-        return drawn
+        return jnp.where(is_open, UNSETTLED, drawn)
 
     def by_search() -> Array:
-        cut = filters.search(prepared, steps, drawn == UNSETTLED)
+        cut = filters.search(prepared, steps, is_open)
         cut = cut.stricter(filters.min_p_cut(row, min_p))
         round = jnp.where(has_no_top_k, ROUNDS, 0).astype(jnp.int32)
-        return gumbel_max(row, row.masses(cut), cut, stream, greedy, round)
+        afresh = gumbel_max(row, row.masses(cut), cut, stream, greedy, round)
+        # A class that was in doubt must stand if it is kept, or it would lose its share.
+        return jnp.where((drawn >= 0) & cut.keeps(row.at(drawn), drawn), drawn, afresh)
 
-    return steps.when(drawn == UNSETTLED, by_search, drawn)
+    return steps.when(is_open, by_search, drawn)
 
 
 def in_one_pass(x: Array, options: Options, stream: Stream, steps: Steps) -> Array:
