@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks.verdicts import Result, Row, Verdict, verdict
 
 BUSY = (
-    "No verdict for these: the machine was too busy for their times to be trusted. Close other "
-    "programs and run it again, with --seconds=1 if this comes back:"
+    "No verdict for these: the machine was too busy, or their times varied too much to be trusted. "
+    "Close other programs and run it again, with --seconds=1 if this comes back:"
 )
 _RIVALS = ("peer", "candidate")
 

@@ -74,7 +74,7 @@ def print_targets(console: Console, results: Sequence[Result]) -> None:
                 target["text"] + (f" ({target['against']})" if timed else ""),
                 f"{target['target']:.2g}",
                 _number(target["measured"]) if timed else str(target["measured"]),
-                {True: "[green]met", False: "[red]missed", None: "too busy to tell"}[target["met"]],
+                {True: "[green]met", False: "[red]missed", None: "no verdict"}[target["met"]],
             )
     if table.row_count:
         console.print(table)
