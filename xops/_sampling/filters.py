@@ -90,6 +90,11 @@ def min_p_cut(row: Row, min_p: Array | None) -> Cut | None:
     return Cut.from_value(row.max + (jnp.log(min_p) - SLACK) / row.inverse_temperature)
 
 
+def top_p_goal(total: Array, top_p: Array) -> Array:
+    """Top-p keeps a class if the mass of the likelier ones is less than this."""
+    return total * top_p * (1 - SLACK)
+
+
 class Shortlist(NamedTuple):
     ids: Int[Array, " size"]
     values: Float[Array, " size"]
@@ -121,7 +126,7 @@ def shortlist(prepared: Prepared, mass: Array | None = None) -> Shortlist:
             cpu=lambda: jnp.cumsum(weights) - weights,
             default=lambda: jnp.where(rank < rank[:, None], weights, 0).sum(1),
         )
-        goal = total * top_p * (1 - SLACK)
+        goal = top_p_goal(total, top_p)
         kept &= (before < goal) | (rank == 0) | (top_p >= 1)
         is_close = (jnp.abs(before - goal) < goal * DOUBT).any() & (top_p < 1)
     if mass is not None:
@@ -231,7 +236,7 @@ def search(prepared: Prepared, steps: Steps, needed: Array) -> Cut:
         assert top_p is not None
         weigh = functools.partial(row.weigh, ids=None)
         total = row.masses(Cut(value, jnp.int32(-1))).sum() + ties * weigh(value)
-        goal = total * top_p * (1 - SLACK)
+        goal = top_p_goal(total, top_p)
         found, above = _highest_value(row, weigh, goal)
         found = jnp.minimum(found, row.max)
         wanted = jnp.clip(jnp.ceil((goal - above) / weigh(found)), 1, 2.0**30).astype(jnp.int32)

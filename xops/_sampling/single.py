@@ -96,7 +96,7 @@ class _Round(NamedTuple):
     masses: Array
     drawn: Array
     likelier: Array
-    rejected: Array
+    """The mass of the classes that are likelier than `drawn`. Before the first draw, infinite."""
 
 
 def _by_rejection(
@@ -112,28 +112,30 @@ def _by_rejection(
     if top_p is None:
         return gumbel_max(row, masses, cut, stream, greedy), jnp.array(False)
     total = (masses if cut is None else row.masses()).sum()
-    goal = jnp.where(top_p < 1, total * top_p * (1 - filters.SLACK), jnp.inf)
+    goal = jnp.where(top_p < 1, filters.top_p_goal(total, top_p), jnp.inf)
+
+    def is_rejected(last: _Round) -> Array:
+        return (last.likelier >= goal) & (last.likelier > 0)
 
     def attempt(last: _Round) -> _Round:
         drawn = gumbel_max(row, last.masses, last.cut, stream, greedy, last.number)
         cut = Cut(row.at(drawn), drawn - 1)
         masses = row.masses(cut)
-        likelier = masses.sum()
-        rejected = last.rejected & (drawn >= 0) & (likelier >= goal) & (likelier > 0)
-        found = choose(last.rejected, (drawn, likelier), (last.drawn, last.likelier))
-        return _Round(last.number + 1, cut, masses, *found, rejected)
+        likelier = jnp.where(drawn >= 0, masses.sum(), 0)
+        found = choose(is_rejected(last), (drawn, likelier), (last.drawn, last.likelier))
+        return _Round(last.number + 1, cut, masses, *found)
 
-    nothing = jnp.int32(BAD), jnp.zeros_like(goal)
-    last = _Round(jnp.int32(0), cut or filters.keep_all(row), masses, *nothing, needed)
+    likelier = jnp.where(needed, jnp.inf, jnp.zeros_like(goal))
+    last = _Round(jnp.int32(0), cut or filters.keep_all(row), masses, jnp.int32(BAD), likelier)
     last = varying_like(goal + stream.key.low.astype(goal.dtype) + last.cut.value, last)
     if steps.branches:
-        last = lax.while_loop(lambda r: r.rejected & (r.number < steps.rounds), attempt, last)
+        last = lax.while_loop(lambda r: is_rejected(r) & (r.number < steps.rounds), attempt, last)
     elif steps.rounds == ROUNDS:
         last = lax.fori_loop(0, ROUNDS, lambda _, r: attempt(r), last)
     else:
         for _ in range(steps.rounds):  # A loop would take launches of its own.
             last = attempt(last)
-    return last.drawn, last.rejected | (last.likelier > goal * (1 - filters.DOUBT))
+    return last.drawn, last.likelier > goal * (1 - filters.DOUBT)
 
 
 def from_whole_row(
